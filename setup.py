@@ -1,0 +1,19 @@
+"""Builds the C kernel. It is optional: without a compiler the package installs and uses the NumPy twin."""
+
+import os
+from glob import glob
+
+import numpy
+from setuptools import Extension, setup
+
+kernel = Extension(
+    "shufcache._native._kernel",
+    sources=sorted(glob("shufcache/_native/c/*.c")),
+    depends=["shufcache/_native/c/kernel.h"],
+    include_dirs=[numpy.get_include()],
+    extra_compile_args=[] if os.name == "nt" else ["-O3", "-fvisibility=hidden"],
+    py_limited_api=True,
+    optional=True,
+)
+
+setup(ext_modules=[kernel], options={"bdist_wheel": {"py_limited_api": "cp311"}})

@@ -1,0 +1,56 @@
+"""The kernel's interface. The twin offers the same functions, `crc32c` aside, with the same results."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shufcache._native.types import Buffers, Ints, Lower, Pad, Tree
+
+_Positions = TypeVar("_Positions", int, Ints)
+
+def permute(network: NDArray[np.uint64], positions: _Positions, /) -> _Positions:
+    """Send positions through a Feistel network: its length, two radixes and eight keys."""
+
+def crc32c(crc: int, data: bytes, portable: bool, /) -> int:
+    """Extend a checksum. For tests, which must reach the portable path on every processor."""
+
+def frame(bodies: tuple[bytes, ...], salt: int, first: int, /) -> bytes:
+    """Join bodies, each followed by its checksum. `first` is the first one's number in its part."""
+
+def locate(parts: Ints, indexes: Buffers, numbers: int | Ints, /) -> Ints:
+    """The spans of these records. `parts` has a row of (first record, stride, salt) for each part."""
+
+def damaged(buffers: Buffers, spans: Ints, /) -> NDArray[np.bool_]:
+    """Which spans lie outside their buffer or fail their checksum."""
+
+def encode(
+    record: object,
+    headers: Mapping[bytes, bytes],
+    dtypes: Mapping[np.dtype[Any], bytes],
+    lower: Lower,
+    trail: list[tuple[Any, int]],
+    /,
+) -> bytes:
+    """A record's body: `headers[layout]`, then its values.
+
+    Raises OverflowError past the size limit and RecursionError past the nesting limit. On any error,
+    `trail` gains (container, position) for each step to the culprit, innermost first.
+    """
+
+def compile(trees: tuple[Tree, ...], tables: Ints, /) -> Any:
+    """A plan for these layouts. `tables` has a row of (first layout, number of layouts) for each part."""
+
+def decode(plan: Any, buffers: Buffers, spans: Ints, start: int, /) -> list[Any]:
+    """Check and decode some records from row `start` on. Stops before any that needs a closer look."""
+
+def parse(plan: Any, layout: int, values: bytes, /) -> Any:
+    """Decode the values of one body. Raises CorruptCacheError if they do not fit the layout."""
+
+def fill(plan: Any, stacked: bytes, buffers: Buffers, spans: Ints, pad: Pad | None, /) -> list[Any] | None:
+    """Check records and decode them into columns, or give None if any needs a closer look.
+
+    Each layout of the plan is a tuple with a field for each column. A column is an array where `stacked` has
+    a non-zero byte, and a list elsewhere. `pad(column, shape)` makes an array that holds the padding already.
+    """

@@ -1,0 +1,152 @@
+/* Frames (a body and its checksum): making them, finding them and checking them. */
+#include "kernel.h"
+
+#define INDEX_ENTRY_BYTES 12
+
+typedef struct {
+    int64_t first, stride, salt;
+} Part;
+
+bool spans_open(Spans *spans, PyObject *buffers, PyObject *rows) {
+    *spans = (Spans){.rows = plain_array(rows, NPY_INT64, 2, SPAN_FIELDS), .buffers = buffers, .last_buffer = -1};
+    if (spans->rows) spans->count = PyArray_DIM((PyArrayObject *)rows, 0);
+    return spans->rows != NULL;
+}
+
+static bool buffer_at(PyObject *buffers, int64_t number, const uint8_t **data, int64_t *size) {
+    PyObject *buffer = PyTuple_GetItem(buffers, number);
+    if (!buffer || !(*data = plain_array(buffer, NPY_UINT8, 1, 0))) return false;
+    *size = PyArray_DIM((PyArrayObject *)buffer, 0);
+    return true;
+}
+
+/* False, with no exception set, if the frame is not wholly inside its buffer. */
+bool spans_body(Spans *spans, npy_intp row, Cursor *body) {
+    Span span = spans->rows[row];
+    if (span.buffer != spans->last_buffer || span.buffer < 0) {
+        spans->last_buffer = -1;
+        if (!buffer_at(spans->buffers, span.buffer, &spans->last_data, &spans->last_size)) {
+            PyErr_Clear();
+            return false;
+        }
+        spans->last_buffer = span.buffer;
+    }
+    if (span.offset < 0 || span.length < 0 || span.offset > spans->last_size ||
+        span.length > spans->last_size - span.offset - (span.seed < 0 ? 0 : CRC_BYTES))
+        return false;
+    body->at = spans->last_data + span.offset;
+    body->end = body->at + span.length;
+    return true;
+}
+
+void spans_prefetch(Spans *spans, npy_intp row) {
+    Cursor body;
+    if (row >= spans->count || !spans_body(spans, row, &body)) return;
+    PREFETCH(body.at);
+    if (remaining(body) > CACHE_LINE) PREFETCH(body.at + CACHE_LINE);
+    PREFETCH(body.end + CRC_BYTES - 1);
+}
+
+/* Needs no GIL. */
+bool body_intact(Cursor body, int64_t seed, const uint8_t *upcoming) {
+    return seed < 0 ||
+           crc_extend((uint32_t)seed, body.at, remaining(body), upcoming) == (uint32_t)load_int(body.end, CRC_BYTES);
+}
+
+PyObject *py_frame(PyObject *self, PyObject *args) {
+    PyObject *bodies;
+    unsigned int salt, first;
+    if (!PyArg_ParseTuple(args, "O!II", &PyTuple_Type, &bodies, &salt, &first)) return NULL;
+    Py_ssize_t count = PyTuple_Size(bodies), total = 0;
+    for (Py_ssize_t i = 0; i < count; i++) {
+        Py_ssize_t size = PyBytes_Size(PyTuple_GetItem(bodies, i));
+        if (size < 0) return NULL;
+        total += size + CRC_BYTES;
+    }
+    PyObject *frames = PyBytes_FromStringAndSize(NULL, total);
+    if (!frames) return NULL;
+    uint8_t *out = (uint8_t *)PyBytes_AsString(frames);
+    for (Py_ssize_t i = 0; i < count; i++) {
+        char *body;
+        Py_ssize_t size;
+        PyBytes_AsStringAndSize(PyTuple_GetItem(bodies, i), &body, &size);
+        uint32_t crc = crc_extend(salt ^ (uint32_t)(first + i), (uint8_t *)body, size, out);
+        memcpy(out, body, size);
+        memcpy(out + size, &crc, CRC_BYTES);
+        out += size + CRC_BYTES;
+    }
+    return frames;
+}
+
+static npy_intp part_of(const Part *parts, npy_intp count, int64_t number) {
+    npy_intp low = 0;
+    while (count > 1) {
+        npy_intp half = count / 2;
+        if (parts[low + half].first <= number) low += half;
+        count -= half;
+    }
+    return low;
+}
+
+PyObject *py_locate(PyObject *self, PyObject *args) {
+    PyObject *table, *indexes, *wanted;
+    if (!PyArg_ParseTuple(args, "OO!O", &table, &PyTuple_Type, &indexes, &wanted)) return NULL;
+    const Part *parts = plain_array(table, NPY_INT64, 2, 3);
+    if (!parts) return NULL;
+    int64_t single;
+    const int64_t *numbers = &single;
+    npy_intp part_count = PyArray_DIM((PyArrayObject *)table, 0), shape[2] = {1, SPAN_FIELDS};
+    if (PyLong_Check(wanted)) single = PyLong_AsLongLong(wanted);
+    else if ((numbers = plain_array(wanted, NPY_INT64, 1, 0))) shape[0] = PyArray_DIM((PyArrayObject *)wanted, 0);
+    if (PyErr_Occurred()) return NULL;
+    if (shape[0] && !part_count) return PyErr_Format(PyExc_IndexError, "there are no parts");
+
+    PyObject *result = PyArray_SimpleNew(2, shape, NPY_INT64);
+    if (!result) return NULL;
+    Span *spans = PyArray_DATA((PyArrayObject *)result);
+    const uint8_t *index = NULL;
+    int64_t index_size = 0;
+    for (npy_intp i = 0, index_part = -1; i < shape[0]; i++) {
+        npy_intp p = part_of(parts, part_count, numbers[i]);
+        uint64_t local = (uint64_t)numbers[i] - (uint64_t)parts[p].first;
+        spans[i] = (Span){.buffer = p, .length = -1, .seed = (uint32_t)(parts[p].salt ^ local), .part = p};
+        if (parts[p].stride > 0) {
+            spans[i].offset = (int64_t)(local * (uint64_t)parts[p].stride);
+            spans[i].length = parts[p].stride - CRC_BYTES;
+            continue;
+        }
+        if (p != index_part && !buffer_at(indexes, index_part = p, &index, &index_size)) {
+            Py_DECREF(result);
+            return NULL;
+        }
+        if (local >= (uint64_t)index_size / INDEX_ENTRY_BYTES) continue;
+        const uint8_t *entry = index + local * INDEX_ENTRY_BYTES;
+        spans[i].offset = load_int(entry, 8);
+        spans[i].length = (int64_t)(uint32_t)load_int(entry + 8, 4) - CRC_BYTES;
+    }
+    return result;
+}
+
+static void mark_damaged(const Spans *spans, const Cursor *bodies, const int64_t *seeds, npy_bool *marks) {
+    for (npy_intp row = 0; row < spans->count; row++)
+        marks[row] = !bodies[row].at || !body_intact(bodies[row], seeds[row], bodies[row + 1].at);
+}
+
+PyObject *py_damaged(PyObject *self, PyObject *args) {
+    PyObject *buffers, *rows;
+    Spans spans;
+    if (!PyArg_ParseTuple(args, "O!O", &PyTuple_Type, &buffers, &rows) || !spans_open(&spans, buffers, rows))
+        return NULL;
+    Cursor *bodies = calloc(spans.count + 1, sizeof(Cursor) + sizeof(int64_t));
+    if (!bodies) return PyErr_NoMemory();
+    int64_t *seeds = (int64_t *)(bodies + spans.count + 1);
+    size_t bytes = 0;
+    for (npy_intp row = 0; row < spans.count; row++) {
+        seeds[row] = spans.rows[row].seed;
+        if (spans_body(&spans, row, &bodies[row])) bytes += remaining(bodies[row]);
+    }
+    PyObject *marks = PyArray_SimpleNew(1, &spans.count, NPY_BOOL);
+    if (marks) WITHOUT_GIL_IF_LARGE(bytes, mark_damaged(&spans, bodies, seeds, PyArray_DATA((PyArrayObject *)marks)));
+    free(bodies);
+    return marks;
+}

@@ -1,0 +1,184 @@
+/* What the kernel's files share. _kernel.pyi documents the functions that Python sees, and
+ * docs/format.md the bytes. Stored bytes are never trusted: each offset is checked against its buffer. */
+#ifndef SHUFCACHE_KERNEL_H
+#define SHUFCACHE_KERNEL_H
+
+#define Py_LIMITED_API 0x030B0000
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
+#define NPY_TARGET_VERSION NPY_2_0_API_VERSION
+#define PY_ARRAY_UNIQUE_SYMBOL shufcache_numpy_api
+#ifndef KERNEL_MODULE
+#define NO_IMPORT_ARRAY
+#endif
+#include <numpy/arrayobject.h>
+
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+#if NPY_BYTE_ORDER != NPY_LITTLE_ENDIAN || NPY_SIZEOF_INTP != 8
+#error "The kernel needs a 64-bit little-endian machine."
+#endif
+
+#if defined(__GNUC__)
+#define PREFETCH(address) __builtin_prefetch(address)
+#else
+#define PREFETCH(address) ((void)(address))
+#endif
+
+#define MAX_RECORD_BYTES ((size_t)1 << 31)
+#define MAX_NESTING 100
+#define MAX_RANK 64
+#define CRC_BYTES 4
+#define CACHE_LINE 64
+
+/* Taking the GIL back can cost a whole switch interval, so small jobs keep it. */
+#define WITHOUT_GIL_IF_LARGE(bytes, statement)                                         \
+    do {                                                                               \
+        PyThreadState *saved_ = (bytes) >= (1 << 16) ? PyEval_SaveThread() : NULL;     \
+        statement;                                                                     \
+        if (saved_) PyEval_RestoreThread(saved_);                                      \
+    } while (0)
+
+/* module.c */
+extern PyObject *CorruptCacheError;
+void *plain_array(PyObject *object, int type, int rank, npy_intp columns);
+
+/* crc.c */
+void crc_init(void);
+uint32_t crc_extend(uint32_t crc, const uint8_t *data, size_t size, const uint8_t *upcoming);
+PyObject *py_crc32c(PyObject *, PyObject *);
+
+/* order.c */
+PyObject *py_permute(PyObject *, PyObject *);
+
+/* frames.c */
+typedef struct {
+    int64_t buffer, offset, length;
+    int64_t seed; /* negative: checked already, and no checksum follows the body */
+    int64_t part;
+} Span;
+#define SPAN_FIELDS 5
+
+typedef struct {
+    const uint8_t *at, *end;
+} Cursor;
+
+typedef struct {
+    const Span *rows;
+    npy_intp count;
+    PyObject *buffers;
+    int64_t last_buffer; /* most spans share a buffer, so the last look-up is kept */
+    const uint8_t *last_data;
+    int64_t last_size;
+} Spans;
+
+bool spans_open(Spans *spans, PyObject *buffers, PyObject *rows);
+bool spans_body(Spans *spans, npy_intp row, Cursor *body);
+void spans_prefetch(Spans *spans, npy_intp row);
+bool body_intact(Cursor body, int64_t seed, const uint8_t *upcoming);
+PyObject *py_frame(PyObject *, PyObject *);
+PyObject *py_locate(PyObject *, PyObject *);
+PyObject *py_damaged(PyObject *, PyObject *);
+
+#define PREFETCH_ROWS 16
+
+/* plan.c */
+enum {
+    OP_NONE = 'n', OP_BOOL = 'b', OP_INT = 'i', OP_FLOAT = 'f', OP_STR = 's', OP_BYTES = 'y',
+    OP_INTS = 'I', OP_SCALAR = 'g', OP_ARRAY = 'a', OP_TUPLE = 't', OP_DICT = 'd', OP_LIST = 'l',
+    OP_SEQUENCE = 'L', OP_WRAPPED = 'w',
+};
+
+typedef struct Node {
+    int op, rank;
+    size_t itemsize;
+    PyObject *detail; /* keys, dtype or rebuilding function; kept alive by the plan's trees */
+    Py_ssize_t count;
+    struct Node *children;
+} Node;
+
+typedef struct {
+    Node root; /* its children are the layouts */
+    PyObject *trees, *tables;
+    const int64_t (*table)[2]; /* for each part: its first layout, and how many it has */
+    npy_intp parts;
+} Plan;
+
+Plan *plan_of(PyObject *capsule);
+const Node *plan_layout(const Plan *plan, int64_t part, Cursor *body);
+PyObject *py_compile(PyObject *, PyObject *);
+
+/* decode.c */
+PyObject *decode_node(const Node *node, Cursor *cursor);
+bool skip_node(const Node *node, Cursor *cursor);
+PyObject *py_decode(PyObject *, PyObject *);
+PyObject *py_parse(PyObject *, PyObject *);
+
+/* encode.c, batch.c */
+PyObject *py_encode(PyObject *, PyObject *);
+PyObject *py_fill(PyObject *, PyObject *);
+
+/* Reading a body. Each function is false where the bytes run out or make no sense. */
+
+static inline bool read_bytes(Cursor *cursor, uint64_t size, Cursor *taken) {
+    if (size > (uint64_t)(cursor->end - cursor->at)) return false;
+    taken->at = cursor->at;
+    taken->end = cursor->at += size;
+    return true;
+}
+
+static inline bool read_varint(Cursor *cursor, uint64_t *value) {
+    *value = 0;
+    for (int shift = 0; shift < 63 && cursor->at < cursor->end; shift += 7) {
+        uint8_t byte = *cursor->at++;
+        *value |= (uint64_t)(byte & 0x7f) << shift;
+        if (byte < 0x80) return true;
+    }
+    return false;
+}
+
+static inline bool read_blob(Cursor *cursor, Cursor *taken) {
+    uint64_t size;
+    return read_varint(cursor, &size) && read_bytes(cursor, size, taken);
+}
+
+static inline bool read_array(const Node *node, Cursor *cursor, npy_intp *shape, Cursor *taken) {
+    const uint64_t too_large = (uint64_t)MAX_RECORD_BYTES + 1; /* products stop here, short of overflow */
+    uint64_t size = node->itemsize, extent;
+    for (int axis = 0; axis < node->rank; axis++) {
+        if (!read_varint(cursor, &extent)) return false;
+        shape[axis] = (npy_intp)extent;
+        size *= extent < too_large ? extent : too_large;
+        if (size > too_large) size = too_large;
+    }
+    return size < too_large && read_bytes(cursor, size, taken);
+}
+
+static inline bool read_ints(Cursor *cursor, npy_intp *count, int *width, Cursor *taken) {
+    uint64_t stated;
+    if (!read_varint(cursor, &stated) || stated > MAX_RECORD_BYTES || !read_bytes(cursor, 1, taken)) return false;
+    *count = (npy_intp)stated;
+    *width = *taken->at;
+    return (*width == 1 || *width == 2 || *width == 4 || *width == 8) && read_bytes(cursor, stated * *width, taken);
+}
+
+static inline int64_t load_int(const uint8_t *at, int width) {
+    int16_t two;
+    int32_t four;
+    int64_t eight;
+    switch (width) {
+    case 1: return (int8_t)*at;
+    case 2: memcpy(&two, at, 2); return two;
+    case 4: memcpy(&four, at, 4); return four;
+    default: memcpy(&eight, at, 8); return eight;
+    }
+}
+
+static inline size_t remaining(Cursor cursor) { return (size_t)(cursor.end - cursor.at); }
+
+#endif

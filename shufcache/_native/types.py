@@ -1,0 +1,88 @@
+"""The values and limits that the kernel, its twin and their callers share."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shufcache.errors import CorruptCacheError
+
+Ints = NDArray[np.int64]
+Buffers = tuple[NDArray[np.uint8], ...]
+Pad = Callable[[int, tuple[int, ...]], NDArray[Any]]
+
+# What a value outside the core types becomes: a tag (None if the one part simply stands in for the value),
+# its parts, and whether it counts as a level of nesting.
+Lowered = tuple[bytes | None, tuple[Any, ...], bool]
+Lower = Callable[[Any], Lowered]
+
+MAX_RECORD_BYTES = 1 << 31
+MAX_NESTING = 100
+MAX_RANK = 64
+CRC_BYTES = 4
+INDEX_ENTRY = np.dtype([("offset", "<u8"), ("size", "<u4")])
+
+# The columns of a table of spans. A span is one body in one buffer, followed by a checksum that starts from
+# SEED. A negative seed means that the body was checked already, and no checksum follows it.
+BUFFER, OFFSET, LENGTH, SEED, PART = range(5)
+
+NONE, BOOL, INT, FLOAT, STR, BYTES, INTS, SCALAR, ARRAY, TUPLE, DICT, LIST, SEQUENCE, WRAPPED = "nbifsyIgatdlLw"
+
+
+class Tree(NamedTuple):
+    """A parsed layout. `detail` is a dict's keys, an array's dtype, or what rebuilds a wrapped value."""
+
+    op: str
+    detail: Any = None
+    rank: int = 0
+    children: tuple["Tree", ...] = ()
+
+
+def varint(value: int) -> bytes:
+    digits = bytearray()
+    while value >= 0x80:
+        digits.append(value & 0x7F | 0x80)
+        value >>= 7
+    digits.append(value)
+    return bytes(digits)
+
+
+def malformed() -> CorruptCacheError:
+    return CorruptCacheError("its bytes do not fit its layout")
+
+
+class Cursor:
+    """Reads stored bytes from the front, and refuses to pass their end."""
+
+    def __init__(self, data: bytes | memoryview) -> None:
+        self._data = memoryview(data)
+        self._at = 0
+
+    @property
+    def remaining(self) -> int:
+        return len(self._data) - self._at
+
+    def take(self, size: int) -> memoryview:
+        start, self._at = self._at, self._at + size
+        if self._at > len(self._data):
+            raise malformed()
+        return self._data[start : self._at]
+
+    def varint(self) -> int:
+        value = 0
+        for shift in range(0, 63, 7):
+            byte = self.take(1)[0]
+            value |= (byte & 0x7F) << shift
+            if byte < 0x80:
+                return value
+        raise malformed()
+
+    def blob(self) -> memoryview:
+        return self.take(self.varint())
+
+    def text(self) -> str:
+        try:
+            return str(self.blob(), "utf-8", "surrogatepass")
+        except UnicodeDecodeError:
+            raise malformed() from None
