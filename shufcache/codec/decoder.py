@@ -1,0 +1,52 @@
+"""Bodies to records."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from shufcache._native import kernel
+from shufcache._native.types import Cursor, malformed
+from shufcache.codec import layouts
+from shufcache.codec.batcher import Batcher
+from shufcache.padding import Padding
+
+_NO_PARTS = np.empty((0, 2), np.int64)
+
+
+class Decoder:
+    """Decodes the records of some parts, given the table of layouts that each part uses."""
+
+    def __init__(self, part_tables: Sequence[tuple[bytes, ...]]) -> None:
+        tables = dict.fromkeys(part_tables)
+        firsts = dict(zip(tables, accumulate(map(len, tables), initial=0), strict=False))
+        parsed = {layout: layouts.parse(layout) for layout in {layout for table in tables for layout in table}}
+        self._trees = tuple(parsed[layout] for table in tables for layout in table)
+        self._tables = np.array([(firsts[table], len(table)) for table in part_tables], np.int64).reshape(-1, 2)
+        self._plain: Batcher | None = None
+        self.plan = kernel.compile(self._trees, self._tables)
+
+    def fields(self) -> dict[str, str]:
+        return layouts.fields(self._trees)
+
+    def batcher(self, padding: Padding | None) -> Batcher | None:
+        """The direct path to batches, unless every record carries its own layout."""
+        if not self._trees:
+            return None
+        if padding:
+            return Batcher(self._trees, self._tables, padding)
+        self._plain = self._plain or Batcher(self._trees, self._tables, None)
+        return self._plain
+
+    def record(self, body: bytes, part: int) -> Any:
+        """Decode one checked body, which may carry its own layout, or say what is wrong with it."""
+        cursor = Cursor(body)
+        first, count = self._tables[part].tolist()
+        if (number := cursor.varint()) > count:
+            raise malformed()
+        if number:
+            plan, layout = self.plan, first + number - 1
+        else:
+            plan, layout = kernel.compile((layouts.parse(cursor.blob()),), _NO_PARTS), 0
+        return kernel.parse(plan, layout, bytes(cursor.take(cursor.remaining)))

@@ -1,0 +1,80 @@
+"""What counts as nesting and what as a tensor: the answers that storing and batching must share."""
+
+import dataclasses
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Registration(NamedTuple):
+    cls: type
+    name: str
+    encode: Callable[[Any], Any]
+    decode: Callable[[Any], Any]
+
+
+REGISTERED: dict[type, Registration] = {}
+
+
+def is_loaded_subclass(cls: type, module: str, name: str) -> bool:
+    """Whether `cls` derives from `module.name`. Imports nothing: an unloaded library has made no values."""
+    base = vars(sys.modules[module]).get(name) if sys.modules.get(module) else None
+    return isinstance(base, type) and issubclass(cls, base)
+
+
+def is_torch_tensor(cls: type) -> bool:
+    return is_loaded_subclass(cls, "torch", "Tensor")
+
+
+def is_foreign_tensor(cls: type) -> bool:
+    """TensorFlow's and JAX's tensors, which shufcache treats as NumPy arrays."""
+    return any(
+        is_loaded_subclass(cls, *name)
+        for name in (("tensorflow", "Tensor"), ("tensorflow", "Variable"), ("jax", "Array"))
+    )
+
+
+def foreign_to_numpy(tensor: Any) -> Any:
+    value = tensor.numpy() if hasattr(tensor, "numpy") else tensor
+    # A scalar string stays bytes: as an array it would lose its trailing zero bytes.
+    return value if type(value) is bytes else np.asarray(value)
+
+
+def is_named_tuple(cls: type) -> bool:
+    return issubclass(cls, tuple) and isinstance(getattr(cls, "_fields", None), tuple)
+
+
+def is_dataclass(cls: type) -> bool:
+    """A dataclass whose attributes are all of its state."""
+    natives = (base for base in cls.__mro__[:-1] if base.__module__ == "builtins")
+    return dataclasses.is_dataclass(cls) and not issubclass(cls, Mapping) and not any(natives)
+
+
+def field_names(cls: Any) -> tuple[str, ...]:
+    return cls._fields if is_named_tuple(cls) else tuple(field.name for field in dataclasses.fields(cls))
+
+
+def extra_names(instance: Any, fields: Sequence[str]) -> tuple[str, ...]:
+    """A dataclass's attributes beyond its fields, such as those that `__post_init__` sets."""
+    return tuple(
+        name
+        for name in getattr(instance, "__dict__", ())
+        if name not in fields
+        and not name.startswith("__")
+        and not isinstance(getattr(type(instance), name, None), cached_property)
+    )
+
+
+def assemble(cls: Any, fields: Sequence[str], extras: Sequence[str], values: Sequence[Any]) -> Any:
+    """Make a named tuple or a dataclass from its values, without running its constructor."""
+    if issubclass(cls, tuple):
+        return tuple.__new__(cls, values)
+    instance = object.__new__(cls)
+    for name, value in zip(fields, values, strict=False):
+        object.__setattr__(instance, name, value)
+    if extras:
+        vars(instance).update(zip(extras, values[len(fields) :], strict=True))
+    return instance

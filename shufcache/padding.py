@@ -1,0 +1,76 @@
+"""The arguments of `padded_batch`, followed down a record's nesting to each array."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shufcache import kinds
+
+
+class Padding(NamedTuple):
+    values: Any = 0
+    shapes: Any = None
+
+    def split(self, keys: Sequence[Any], field: str) -> list["Padding"]:
+        """The padding for each member of a dict, tuple or dataclass."""
+        values = _split(self.values, keys, "padding_values", field)
+        shapes = _split(self.shapes, keys, "padded_shapes", field)
+        return [Padding(*pair) for pair in zip(values, shapes, strict=True)]
+
+    def shape(self, largest: tuple[int, ...], field: str) -> tuple[int, ...]:
+        """The shape of a batch whose rows need `largest`. Both start with the number of rows."""
+        if self.shapes is None:
+            return largest
+        try:
+            sizes = self.shapes if np.iterable(self.shapes) else [self.shapes]
+            asked = [-1 if size is None else operator.index(size) for size in sizes]
+        except TypeError:
+            raise ValueError(f"padded_shapes for {field} must be a list of sizes or None: {self.shapes!r}") from None
+        needed = largest[1:]
+        if len(asked) != len(needed) or any(-1 != size < need for size, need in zip(asked, needed, strict=True)):
+            raise ValueError(
+                f"{field} has shape {needed}, which does not fit padded_shapes {self.shapes!r}. "
+                "Give a size for each axis that is large enough, or None to pad to the batch's longest."
+            )
+        return (largest[0], *map(max, asked, needed))
+
+    def filler(self, dtype: np.dtype[Any], field: str) -> NDArray[Any]:
+        """The padding value as this dtype. Refuses a value that the conversion would change."""
+        if self.values is None or (type(self.values) is int and self.values == 0):
+            return np.zeros((), dtype)
+        try:
+            filler = np.array(self.values, dtype)
+            exact = filler.ndim == 0 and (dtype.kind not in "biuSU" or bool(filler.item() == self.values))
+        except (OverflowError, TypeError, ValueError):
+            exact = False
+        if not exact:
+            raise ValueError(
+                f"The padding value {self.values!r} does not fit {field}, which is {dtype}. "
+                "Give padding_values a value for each field, nested like the record."
+            )
+        return filler
+
+    def allocate(self, largest: tuple[int, ...], dtype: np.dtype[Any], field: str) -> NDArray[Any]:
+        """A batch that holds only padding."""
+        shape = self.shape(largest, field)
+        return np.full(shape, self.filler(dtype, field), dtype) if len(shape) > 1 else np.empty(shape, dtype)
+
+
+def _split(given: Any, keys: Sequence[Any], argument: str, field: str) -> list[Any]:
+    if kinds.is_dataclass(type(given)):
+        given = {name: getattr(given, name) for name in kinds.field_names(type(given))}
+    if isinstance(given, Mapping):
+        if all(key in keys for key in given):
+            return [given.get(key) for key in keys]
+    elif isinstance(given, tuple):
+        if len(given) == len(keys):
+            return list(given)
+    elif given is None or (argument == "padding_values" and not isinstance(given, list)):
+        return [given] * len(keys)
+    raise ValueError(
+        f"{argument} {given!r} does not match {field}, which has the members {list(keys)}. "
+        "Give a dict or a tuple that is nested like the record."
+    )
