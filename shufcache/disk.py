@@ -1,0 +1,104 @@
+"""Every call that maps, writes, syncs or renames a file, and all that differs between platforms."""
+
+import ctypes
+import mmap
+import os
+import sys
+import weakref
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+NO_BYTES: NDArray[np.uint8] = np.empty(0, np.uint8)
+
+
+class Appender:
+    """A file that grows at its end, from a given size. Nothing is buffered, so no error comes late."""
+
+    def __init__(self, path: Path, size: int = 0) -> None:
+        self._file = open(path, "ab", buffering=0)  # noqa: SIM115
+        self._file.truncate(size)
+
+    def write(self, data: bytes | memoryview) -> None:
+        rest = memoryview(data)
+        while rest:
+            rest = rest[os.write(self._file.fileno(), rest) :]
+
+    def sync(self) -> None:
+        _sync(self._file.fileno())
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def _sync(descriptor: int) -> None:
+    os.fsync(descriptor)
+    if sys.platform == "darwin":  # there, fsync leaves the data in the drive's own cache
+        import contextlib
+        import fcntl
+
+        with contextlib.suppress(OSError):  # network file systems lack the call
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+
+
+def sync(path: Path) -> None:
+    """Make a file's bytes, or a folder's names, survive a power cut."""
+    if sys.platform == "win32" and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
+    try:
+        _sync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def make_folder(path: Path) -> None:
+    missing = [folder for folder in (path, *path.parents) if not folder.exists()]
+    path.mkdir(parents=True, exist_ok=True)
+    for folder in missing:
+        sync(folder.parent)
+
+
+def replace(path: Path, data: bytes, draft: Path) -> None:
+    """Give `path` this content, whole or not at all, after every name made in its folder so far."""
+    file = Appender(draft)
+    try:
+        file.write(data)
+        file.sync()
+    finally:
+        file.close()
+    sync(path.parent)
+    os.replace(draft, path)
+    sync(path.parent)
+
+
+def map_file(path: Path) -> NDArray[np.uint8]:
+    """A file as a read-only array. It holds no descriptor, and is unmapped with its last view."""
+    with open(path, "rb", buffering=0) as file:
+        size = os.fstat(file.fileno()).st_size
+        if size == 0:
+            return NO_BYTES
+        if sys.platform == "win32":
+            return np.frombuffer(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ), np.uint8)
+        # Before Python 3.13 the mmap module keeps a descriptor for each map, and a cache may have thousands.
+        address = _libc().mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
+    if address == ctypes.c_void_p(-1).value:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(path))
+    return np.asarray(_Mapping(address, size))
+
+
+class _Mapping:
+    def __init__(self, address: int, size: int) -> None:
+        self.__array_interface__ = {"version": 3, "data": (address, True), "shape": (size,), "typestr": "|u1"}
+        weakref.finalize(self, _libc().munmap, address, size).atexit = False  # threads may still be reading
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.mmap.restype = ctypes.c_void_p
+    libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+    libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+    return libc

@@ -1,0 +1,97 @@
+"""A cache's folder: the names in it, and which of them are shufcache's to replace or remove."""
+
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from shufcache import disk, manifest
+from shufcache.errors import CorruptCacheError, ShufcacheError
+from shufcache.manifest import PART_FILE, Manifest
+
+MANIFEST = "manifest.json"
+CHECKPOINT = "shufcache.checkpoint"
+LOCK = "shufcache.lock"
+BUILDER = "shufcache.builder"
+_DRAFT = "shufcache.draft"
+
+# What file managers and file systems leave in any folder. It is neither in the way nor ever removed.
+_LITTER = re.compile(
+    r"\.DS_Store|\._.*|Thumbs\.db|desktop\.ini|lost\+found|\.git(keep|ignore)|\.ipynb_checkpoints|\.nfs.*"
+)
+
+
+def _is_ours(name: str) -> bool:
+    return name in (CHECKPOINT, LOCK, BUILDER, _DRAFT) or PART_FILE.fullmatch(name) is not None
+
+
+class Folder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        if not isinstance(path, str | os.PathLike):
+            raise TypeError(f"A cache's path is a str or a Path, not {type(path).__name__}.")
+        text = os.fsdecode(path)
+        if not text or re.match(r"\w{2,}://", text):
+            raise ValueError(f"A cache's path names a local folder, which {text!r} does not.")
+        self.path = Path(text).expanduser().absolute()
+
+    def __str__(self) -> str:
+        return repr(str(self.path))
+
+    def names(self) -> list[str]:
+        try:
+            return sorted(os.listdir(self.path))
+        except FileNotFoundError:
+            return []
+        except NotADirectoryError:
+            raise ValueError(
+                f"A cache is a folder, but {self} is a file or lies in one. Choose another path."
+            ) from None
+
+    def read(self, name: str = MANIFEST) -> Manifest | None:
+        """The manifest or the checkpoint, if there is one."""
+        try:
+            data = (self.path / name).read_bytes()
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            self.names()
+            return None
+        try:
+            return manifest.loads(data, repr(str(self.path / name)))
+        except CorruptCacheError:
+            if not any(map(_is_ours, self.names())) and b'"format": "shufcache"' not in data:
+                raise self._foreign([name]) from None
+            raise
+
+    def write(self, content: Manifest, name: str = MANIFEST) -> None:
+        disk.replace(self.path / name, manifest.dumps(content), self.path / _DRAFT)
+
+    def refuse_foreign(self) -> None:
+        """Refuse to start a cache among other files. Files put beside an existing cache are left alone."""
+        names = self.names()
+        foreign = [name for name in names if not _is_ours(name) and not _LITTER.fullmatch(name)]
+        if foreign and not (self.path / MANIFEST).is_file():
+            raise self._foreign(foreign)
+
+    def _foreign(self, names: list[str]) -> ValueError:
+        shown = ", ".join(map(repr, names[:3])) + (", ..." if len(names) > 3 else "")
+        return ValueError(f"{self} is not a cache, and holds other files ({shown}). Choose a new or empty folder.")
+
+    def is_begun(self) -> bool:
+        return any(map(_is_ours, self.names()))
+
+    def leftovers(self, *kept: Manifest | None) -> list[str]:
+        """The files that shufcache wrote and none of these builds needs."""
+        needed = {name for content in kept if content for name in content.files}
+        return [name for name in self.names() if (PART_FILE.fullmatch(name) or name == _DRAFT) and name not in needed]
+
+    def remove(self, *names: str) -> None:
+        for name in names:
+            with suppress(FileNotFoundError, PermissionError):  # Windows keeps a file that a reader has mapped
+                os.unlink(self.path / name)
+
+    def sweep(self) -> None:
+        """Remove what neither the manifest nor the checkpoint needs. Only the lock's holder may call this."""
+        with suppress(ShufcacheError):  # beside a damaged manifest, nothing is known to be unneeded
+            leftovers = self.leftovers(self.read(), self.read(CHECKPOINT))
+            if leftovers:
+                disk.sync(self.path)  # or a power cut could bring back a manifest that needs them
+                self.remove(*leftovers)
