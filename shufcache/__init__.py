@@ -1,0 +1,33 @@
+"""Cache any iterable on disk once, then replay it in a full, seeded shuffle every epoch."""
+
+from shufcache.cache import Cache, cache, load, merge
+from shufcache.codec.classes import register
+from shufcache.errors import (
+    CacheChangedError,
+    CorruptCacheError,
+    FormatVersionError,
+    NotAdaptedError,
+    NotIndexableError,
+    ShufcacheError,
+    UnsupportedTypeError,
+)
+from shufcache.pipeline.stream import Dataset, Stream, from_iterable, from_sequence
+
+__all__ = [
+    "Cache",
+    "CacheChangedError",
+    "CorruptCacheError",
+    "Dataset",
+    "FormatVersionError",
+    "NotAdaptedError",
+    "NotIndexableError",
+    "ShufcacheError",
+    "Stream",
+    "UnsupportedTypeError",
+    "cache",
+    "from_iterable",
+    "from_sequence",
+    "load",
+    "merge",
+    "register",
+]

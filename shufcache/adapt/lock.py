@@ -1,0 +1,77 @@
+"""One writer for each folder. The lock is the operating system's, so it dies with its process."""
+
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING
+
+from shufcache import disk
+from shufcache.adapt import log
+from shufcache.errors import ShufcacheError
+from shufcache.folder import BUILDER, CHECKPOINT, LOCK, Folder
+
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
+
+_QUIET_SECONDS = 1.0
+
+
+def _acquire(folder: Folder, seconds: float) -> "BaseFileLock | None":
+    import filelock  # here, since it is slow to import and readers never need it
+
+    lock = filelock.FileLock(folder.path / LOCK)
+    try:
+        lock.acquire(timeout=seconds, poll_interval=0.05)
+    except filelock.Timeout:
+        return None
+    return lock
+
+
+@contextmanager
+def writing(folder: Folder) -> Iterator[None]:
+    """Wait, for as long as it takes, to be the folder's only writer. Leaves no unneeded file behind."""
+    folder.refuse_foreign()
+    disk.make_folder(folder.path)
+    lock = _acquire(folder, _QUIET_SECONDS)
+    if lock is None:
+        log.warning("Waiting for %s, which is writing %s.", _builder(folder), folder)
+    while lock is None:
+        lock = _acquire(folder, 3600)
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # the next writer tidies up instead
+            folder.sweep()
+        lock.release()
+
+
+def announce(folder: Folder) -> bool:
+    """Tell waiters who is building. Returns whether an earlier builder left without finishing."""
+    note = folder.path / BUILDER
+    unfinished = note.exists()
+    note.write_text(f"process {os.getpid()} on {platform.node()}", "utf-8")
+    return unfinished
+
+
+def _builder(folder: Folder) -> str:
+    try:
+        name = (folder.path / BUILDER).read_text("utf-8", "replace")[:300]
+    except OSError:
+        name = ""
+    return name if name and name.isprintable() else "another process"
+
+
+def tidy(folder: Folder) -> None:
+    """Remove what dead writers left beside a finished build, if that is possible without waiting."""
+    with suppress(OSError, ShufcacheError):
+        untidy = folder.leftovers(folder.read()) or {BUILDER, CHECKPOINT} & set(folder.names())
+        if untidy and (lock := _acquire(folder, 0)):
+            try:
+                current, checkpoint = folder.read(), folder.read(CHECKPOINT)
+                # A checkpoint for another key or source is someone's work in progress, and stays.
+                if not checkpoint or (current and checkpoint.origin == current.origin):
+                    folder.remove(CHECKPOINT, BUILDER)
+                folder.sweep()
+            finally:
+                lock.release()

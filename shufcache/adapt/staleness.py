@@ -1,0 +1,86 @@
+"""Whether a stored build is the one that a caller asks for."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any
+
+from shufcache.adapt import code, files
+from shufcache.folder import Folder
+from shufcache.manifest import Origin
+
+_LISTED_FILES = 100
+
+
+def canonical_key(key: Any) -> str | None:
+    if key is None:
+        return None
+    try:
+        return json.dumps(json.loads(json.dumps(key, allow_nan=False)), sort_keys=True)
+    except (TypeError, ValueError, RecursionError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"key must be a JSON value, such as a string or a dict of settings: {error}.") from None
+
+
+def dependency_paths(depends_on: Any) -> tuple[Path, ...]:
+    given = depends_on if isinstance(depends_on, Iterable) and not isinstance(depends_on, str) else [depends_on]
+    paths = list(given)
+    if not all(isinstance(path, str | os.PathLike) and os.fspath(path) for path in paths):
+        raise TypeError(f"depends_on must be a path, a glob, a folder or a list of them, not {depends_on!r}.")
+    return tuple(Path(path).expanduser().absolute() for path in paths)
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What a caller says about the build that it wants."""
+
+    key: str | None
+    depends_on: tuple[Path, ...]
+
+    def origin(self, folder: Folder, steps: Iterable[str], makers: Iterable[object]) -> Origin:
+        """The origin that a build begun now would have."""
+        listed: list[str] = []
+        digest = hashlib.sha256()
+        for line in files.fingerprints(self.depends_on, folder.path):
+            digest.update(os.fsencode(line) + b"\0")
+            if len(listed) < _LISTED_FILES:
+                listed.append(line)
+        summary = digest.hexdigest()[:32] if self.depends_on else None
+        return Origin(self.key, summary, tuple(listed), tuple(steps), code.digest(makers))
+
+
+def why_stale(stored: Origin, wanted: Origin) -> str | None:
+    if wanted.key is not None and wanted.key != stored.key:
+        return f"its key is {json.dumps(json.loads(stored.key or 'null'))}, not {wanted.key}"
+    if wanted.files is not None and wanted.files != stored.files:
+        return _changed_files(stored, wanted)
+    for before, now in zip_longest(stored.steps, wanted.steps, fillvalue="nothing"):
+        if before != now:
+            return f"its source pipeline had {before!r} where this one has {now!r}"
+    return None
+
+
+def _changed_files(stored: Origin, wanted: Origin) -> str:
+    if stored.files is None:
+        return "it was built without depends_on"
+    names = {line.rsplit(" ", 2)[0] for line in stored.listed}
+    for before, now in zip_longest(stored.listed, wanted.listed, fillvalue=""):
+        if before != now:
+            old, new = before.rsplit(" ", 2)[0], now.rsplit(" ", 2)[0]
+            if old == new:
+                return f"the file {new!r} has changed"
+            return f"the file {new!r} is new" if new and new not in names else f"the file {old!r} is gone"
+    return "a file in depends_on has changed"
+
+
+def why_not_continued(stored: Origin, wanted: Origin) -> str | None:
+    """Stricter than staleness: the two halves of a build must agree in everything that is known."""
+    if reason := why_stale(stored, wanted):
+        return reason
+    if stored.code != wanted.code:
+        return "the source's code, or the version of Python, has changed"
+    return None if stored == wanted else "it had a key or depends_on, and this call has none"

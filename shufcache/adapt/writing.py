@@ -1,0 +1,146 @@
+"""The pass itself: records into parts, with a checkpoint every few seconds, and one commit at the end."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from time import monotonic
+from typing import NamedTuple
+
+from shufcache.codec.encoder import Encoder
+from shufcache.folder import BUILDER, CHECKPOINT, Folder
+from shufcache.manifest import MAX_PART_RECORDS, Manifest
+from shufcache.stores.flat import FlatWriter, new_part
+from shufcache.tracking import NOTHING, Mark, Tracked, records_read
+
+CHECKPOINT_SECONDS = 3.0
+FLUSH_SECONDS = 0.1
+FLUSH_BYTES = 1 << 19
+
+# Parts grow with the cache, so that 100 TB is under 2,000 of them.
+SMALLEST_PART_BYTES = 1 << 30
+LARGEST_PART_BYTES = 1 << 36
+
+
+class Source(NamedTuple):
+    read: Callable[[Mark], Tracked]  # from a mark, or from the start if that is None
+    seekable: bool
+    length: int | None  # of the first source, which marks count
+
+
+class Pass:
+    """Writes a build, from nothing or from a checkpoint. Every part begins flat, whatever the back end."""
+
+    def __init__(self, folder: Folder, start: Manifest, source: Source) -> None:
+        self._folder, self._start, self._source = folder, start, source
+        self._sealed = list(start.parts)
+        self._encoder = Encoder(start.parts[-1].layouts if start.parts else ())
+        self._mark: Mark = start.progress["mark"] if start.progress else None
+        self._count = start.count
+        self._writer: FlatWriter | None = None
+        self._checkpointed = start.progress is not None
+        self._checkpoint_due = monotonic() + CHECKPOINT_SECONDS
+        self._in_step = True  # false while the files, the count and the mark may disagree
+
+    def run(self, show: Callable[[int], object]) -> None:
+        try:
+            if self._start.progress and self._start.progress["open"]:
+                with self._writing():
+                    self._writer = FlatWriter(self._folder.path, self._sealed.pop())
+            self._consume(show)
+            with self._writing():
+                self._seal()
+                self._folder.write(replace(self._start, parts=tuple(self._sealed), progress=None))
+                self._folder.remove(CHECKPOINT, BUILDER)
+        finally:
+            if self._writer:
+                self._writer.close()
+
+    def _consume(self, show: Callable[[int], object]) -> None:
+        encode = self._encoder.encode
+        bodies: list[bytes] = []
+        size, due = 0, monotonic() + FLUSH_SECONDS
+        reached = self._mark, 0  # one value, so that Ctrl-C cannot come between a record and its mark
+        try:
+            for mark, _, record in self._source.read(self._mark):
+                if record is not NOTHING:
+                    body = encode(record, self._count + len(bodies))
+                    bodies.append(body)
+                    size += len(body) + 64
+                reached = mark, len(bodies)
+                if size >= FLUSH_BYTES or monotonic() >= due:
+                    with self._writing():
+                        self._flush(bodies, mark)
+                        bodies, size, reached = [], 0, (mark, 0)
+                    show(records_read(mark))
+                    due = monotonic() + FLUSH_SECONDS
+        except BaseException:
+            if self._in_step and self._source.seekable:
+                with suppress(OSError):  # the source's error is the one to report
+                    self._flush(bodies[: reached[1]], reached[0])
+                    self._checkpoint()
+            raise
+        with self._writing():
+            self._flush(bodies, reached[0])
+        show(records_read(self._mark))
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        """After a failure in here the last checkpoint stands: a sync that is tried again can falsely pass."""
+        self._in_step = False
+        try:
+            yield
+        except OSError as error:
+            error.add_note(
+                f"shufcache could not write to {self._folder}. Any earlier cache and checkpoint there are "
+                "intact. Free some space or mend the disk, then call adapt() again."
+            )
+            raise
+        self._in_step = True
+
+    def _flush(self, bodies: list[bytes], mark: Mark) -> None:
+        if bodies:
+            self._writer = self._writer or FlatWriter(self._folder.path, new_part(self._start.compression))
+            self._writer.append(tuple(bodies))
+        self._count, self._mark = self._count + len(bodies), mark
+        if self._is_full():
+            self._checkpointed = True
+            self._seal()
+        elif monotonic() >= self._checkpoint_due:
+            self._checkpoint()
+
+    def _is_full(self) -> bool:
+        if self._writer is None:
+            return False
+        limit = min(max(SMALLEST_PART_BYTES, sum(part.size for part in self._sealed) // 16), LARGEST_PART_BYTES)
+        return self._writer.part.size >= limit or self._writer.part.count >= MAX_PART_RECORDS // 2
+
+    def _checkpoint(self) -> None:
+        if self._source.seekable and self._mark is not None:
+            parts = list(self._sealed)
+            if self._writer:
+                self._writer.sync()
+                parts.append(replace(self._writer.part, layouts=self._encoder.layouts))
+            progress = {"mark": self._mark, "length": self._source.length, "open": self._writer is not None}
+            self._folder.write(replace(self._start, parts=tuple(parts), progress=progress), CHECKPOINT)
+            self._checkpointed = True
+        self._checkpoint_due = monotonic() + CHECKPOINT_SECONDS
+
+    def _seal(self) -> None:
+        if self._writer is None:
+            return
+        flat = part = replace(self._writer.part, layouts=self._encoder.layouts)
+        if self._start.backend == "lmdb":
+            from shufcache.stores import lmdb  # here, since readers never need the library
+
+            if self._checkpointed:  # converting takes time and space, and may fail
+                self._checkpoint()
+            part = lmdb.convert(self._folder.path, flat)
+        else:
+            self._writer.sync()
+        self._writer.close()
+        self._writer = None
+        self._sealed.append(part)
+        if self._checkpointed:  # no checkpoint may call a part open once a manifest can name it
+            self._checkpoint()
+        if part is not flat:
+            self._folder.remove(*flat.files)

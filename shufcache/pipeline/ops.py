@@ -1,0 +1,221 @@
+"""What every operation is: one that runs in sequence, or one that can also be read by position.
+
+An indexed operation takes an *iterator* of blocks of positions. So the source at the bottom sees what will
+be asked of it, through every operation that only moves positions, and can decode whole batches in place.
+"""
+
+import dataclasses
+from collections.abc import Callable, Generator, Iterator
+from itertools import chain, count, islice, tee
+from typing import Any, NamedTuple, Self, TypeVar
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from shufcache._native.types import Ints
+from shufcache.collate import collate
+from shufcache.padding import Padding
+from shufcache.tracking import NOTHING, Mark, Tracked
+
+T = TypeVar("T")
+
+# A length is an int, or math.inf for an endless repeat. Positions and rounds are one int, or an array of them.
+Length = Any
+Numbers = Any
+
+_FIRST_BLOCK, _LARGEST_BLOCK = 16, 1024
+
+
+class Running:
+    """The generators of one pass that own threads or processes. A traceback can keep them alive; this ends them."""
+
+    def __init__(self) -> None:
+        self._generators: WeakValueDictionary[int, Generator[Any, None, None]] = WeakValueDictionary()
+        self._numbers = count()
+
+    def own(self, generator: Generator[T, None, None]) -> Iterator[T]:
+        self._generators[next(self._numbers)] = generator
+        return generator
+
+    def close(self) -> None:
+        """Ends them in the order that they began, since a later one may be running in an earlier one's thread."""
+        for number in range(next(self._numbers)):
+            if generator := self._generators.get(number):
+                generator.close()
+
+
+class When(NamedTuple):
+    """The pass that an operation runs in."""
+
+    epoch: int
+    round: int = 0  # of an enclosing repeat; indexed operations get theirs from each block instead
+    running: Running | None = None
+
+    def own(self, generator: Generator[T, None, None]) -> Iterator[T]:
+        return self.running.own(generator) if self.running else generator
+
+
+class Block(NamedTuple):
+    positions: Ints
+    rounds: Numbers
+
+
+Blocks = Iterator[Block]
+
+
+class Op:
+    """An operation that runs in sequence. A subclass is a dataclass, and defines `elements` or `tracked`."""
+
+    @property
+    def inputs(self) -> tuple["Op", ...]:
+        return tuple(value for value in vars(self).values() if isinstance(value, Op))
+
+    def rewired(self, change: Callable[[Any], "Op"]) -> Self:
+        """A copy with each input changed."""
+        changed = {name: change(value) for name, value in vars(self).items() if isinstance(value, Op)}
+        return dataclasses.replace(self, **changed) if changed else self  # type: ignore[type-var]
+
+    def unshuffled(self) -> "Op":
+        return self.rewired(lambda op: op.unshuffled())
+
+    @property
+    def cardinality(self) -> Length | None:
+        return None
+
+    @property
+    def random(self) -> bool:
+        """Whether a seed has a say in the elements."""
+        return any(op.random for op in self.inputs)
+
+    @property
+    def seekable(self) -> bool:
+        """Whether `tracked` can start from a mark."""
+        return False
+
+    @property
+    def source_length(self) -> int | None:
+        """The count that marks end at."""
+        cardinality = self.cardinality
+        return cardinality if isinstance(cardinality, int) else None
+
+    def elements(self, when: When) -> Iterator[Any]:
+        return (element for _, _, element in self.tracked(when) if element is not NOTHING)
+
+    def tracked(self, when: When, mark: Mark = None) -> Tracked:
+        return zip(count(1), count(), self.elements(when))
+
+    def after(self, taken: int, when: When) -> Iterator[Any]:
+        """The elements from position `taken` on."""
+        return islice(self.elements(when), taken, None) if taken else self.elements(when)
+
+
+class Indexed(Op):
+    """An operation with a length and reads by position. A subclass defines `length` and `records`."""
+
+    @property
+    def length(self) -> Length:
+        raise NotImplementedError
+
+    def records(self, blocks: Blocks, when: When) -> Iterator[Any]:
+        """The elements at these positions, one by one."""
+        raise NotImplementedError
+
+    def batches(self, blocks: Blocks, when: When, padding: Padding | None) -> Iterator[Any]:
+        """One collated batch for each block."""
+        return (collate(records, padding) for records in self.lists(blocks, when))
+
+    def lists(self, blocks: Blocks, when: When) -> Iterator[list[Any]]:
+        blocks, ahead = tee(blocks)
+        records = self.records(ahead, when)
+        return (list(islice(records, len(block.positions))) for block in blocks)
+
+    def at(self, position: int, round_: int, when: When) -> Any:
+        return next(self.records(iter([Block(np.array([position], np.int64), round_)]), when))
+
+    def numbers(self, positions: Numbers, rounds: Numbers, when: When) -> tuple[Numbers, Numbers]:
+        """The record numbers at these positions, and the rounds that they are read in."""
+        return positions, rounds
+
+    @property
+    def cardinality(self) -> Length:
+        return self.length
+
+    @property
+    def seekable(self) -> bool:
+        return True
+
+    def _blocks(self, start: int, when: When) -> Blocks:
+        size, length = _FIRST_BLOCK, self.length
+        while start < length:
+            yield Block(np.arange(start, min(start + size, length), dtype=np.int64), when.round)
+            start, size = start + size, min(2 * size, _LARGEST_BLOCK)
+
+    def after(self, taken: int, when: When) -> Iterator[Any]:
+        return self.records(self._blocks(taken, when), when)
+
+    def elements(self, when: When) -> Iterator[Any]:
+        return self.after(0, when)
+
+    def tracked(self, when: When, mark: Mark = None) -> Tracked:
+        start = mark or 0
+        numbers = (self.numbers(*block, when)[0].tolist() for block in self._blocks(start, when))
+        return zip(count(start + 1), chain.from_iterable(numbers), self.after(start, when), strict=False)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Moved(Indexed):
+    """An operation that only moves positions. `move` is arithmetic that suits both an int and an array."""
+
+    parent: Indexed
+
+    def move(self, positions: Numbers, rounds: Numbers, when: When) -> tuple[Numbers, Numbers]:
+        return positions, rounds
+
+    def inside(self, when: When) -> When:
+        """The pass as the parent sees it."""
+        return when
+
+    @property
+    def length(self) -> Length:
+        return self.parent.length
+
+    def _moved(self, blocks: Blocks, when: When) -> Blocks:
+        return (Block(*self.move(positions, rounds, when)) for positions, rounds in blocks)
+
+    def records(self, blocks: Blocks, when: When) -> Iterator[Any]:
+        return self.parent.records(self._moved(blocks, when), self.inside(when))
+
+    def batches(self, blocks: Blocks, when: When, padding: Padding | None) -> Iterator[Any]:
+        return self.parent.batches(self._moved(blocks, when), self.inside(when), padding)
+
+    def at(self, position: int, round_: int, when: When) -> Any:
+        position, round_ = self.move(position, round_, when)
+        return self.parent.at(position, round_, self.inside(when))
+
+    def numbers(self, positions: Numbers, rounds: Numbers, when: When) -> tuple[Numbers, Numbers]:
+        return self.parent.numbers(*self.move(positions, rounds, when), self.inside(when))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Follower(Op):
+    """An operation in sequence that keeps its parent's marks, and so can seek if its parent can."""
+
+    parent: Op
+
+    @property
+    def seekable(self) -> bool:
+        return self.parent.seekable
+
+    @property
+    def source_length(self) -> int | None:
+        return self.parent.source_length
+
+
+class Pipeline:
+    """The base of Stream. When a user's function returns one, it joins the running pass instead of starting one."""
+
+    _op: Op
+
+
+def blame(error: BaseException, who: str, number: int) -> None:
+    error.add_note(f"shufcache: raised by {who} at record {number}.")

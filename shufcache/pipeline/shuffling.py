@@ -1,0 +1,107 @@
+"""Shuffles, and the views that fix their epoch."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from shufcache import order
+from shufcache.pipeline.ops import Follower, Length, Moved, Numbers, Op, When
+from shufcache.tracking import Mark, Tracked
+
+_DRAWS = 256
+
+
+def by_round(positions: Numbers, rounds: Numbers, move: Callable[[Numbers, int], Numbers]) -> Numbers:
+    """Move positions by a function of their round. A block may straddle rounds."""
+    if isinstance(rounds, int):
+        return move(positions, rounds)
+    moved = np.empty_like(positions)
+    for round_ in np.unique(rounds).tolist():
+        moved[rounds == round_] = move(positions[rounds == round_], round_)
+    return moved
+
+
+@dataclass(frozen=True, eq=False)
+class Shuffle(Moved):
+    seed: int
+    reshuffle: bool
+
+    def move(self, positions: Numbers, rounds: Numbers, when: When) -> tuple[Numbers, Numbers]:
+        length = self.parent.length
+        if not self.reshuffle:
+            return order.permute(positions, length, self.seed, 0), rounds
+        if isinstance(rounds, int):
+            return order.permute(positions, length, self.seed, when.epoch, rounds), rounds
+        return by_round(
+            positions, rounds, lambda some, r: order.permute(some, length, self.seed, when.epoch, r)
+        ), rounds
+
+    def unshuffled(self) -> Op:
+        return self.parent.unshuffled()
+
+    @property
+    def random(self) -> bool:
+        return True
+
+
+@dataclass(frozen=True, eq=False)
+class BufferShuffle(Op):
+    parent: Op
+    size: int
+    seed: int
+    reshuffle: bool
+
+    def elements(self, when: When) -> Iterator[Any]:
+        draws = self._draws(*((when.epoch, when.round) if self.reshuffle else (0, 0)))
+        buffer: list[Any] = []
+
+        def pick() -> Any:
+            slot = next(draws) * len(buffer) >> 64
+            buffer[slot], buffer[-1] = buffer[-1], buffer[slot]
+            return buffer.pop()
+
+        for element in self.parent.elements(when):
+            buffer.append(element)
+            if len(buffer) == self.size:
+                yield pick()
+        while buffer:
+            yield pick()
+
+    def _draws(self, epoch: int, round_: int) -> Iterator[int]:
+        block = 0
+        while True:
+            yield from order.random_words(_DRAWS, "buffer", self.seed, epoch, round_, block).tolist()
+            block += 1
+
+    def unshuffled(self) -> Op:
+        return self.parent.unshuffled()
+
+    @property
+    def cardinality(self) -> Length | None:
+        return self.parent.cardinality
+
+    @property
+    def random(self) -> bool:
+        return True
+
+
+@dataclass(frozen=True, eq=False)
+class FixedEpoch(Moved):
+    epoch: int
+
+    def inside(self, when: When) -> When:
+        return When(self.epoch, when.round, when.running)
+
+
+@dataclass(frozen=True, eq=False)
+class FixedEpochStream(Follower):
+    epoch: int
+
+    def tracked(self, when: When, mark: Mark = None) -> Tracked:
+        return self.parent.tracked(when._replace(epoch=self.epoch), mark)
+
+    @property
+    def cardinality(self) -> Length | None:
+        return self.parent.cardinality

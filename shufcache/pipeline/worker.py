@@ -1,0 +1,194 @@
+"""Worker processes: both ends of the pipe.
+
+Each is a fresh interpreter that gets the function by value. Unlike the standard library's pools, these need
+no `if __name__ == "__main__"`, inherit no threads or locks, can be stopped in the middle of a job, and end
+by themselves when their parent dies.
+"""
+
+import json
+import os
+import pickle
+import signal
+import struct
+import subprocess
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import IO, Any
+
+Job = tuple[Any, ...] | None  # a function's arguments; None holds a place and calls nothing
+Chunk = list[Job]
+Outcome = tuple[Any, BaseException | None]
+
+_SIZE = struct.Struct("<Q")
+_READY = b"shufcache worker ready\n"
+_START = f"import json, sys; sys.path[:] = json.loads(sys.argv[1]); from {__name__} import serve; serve()"
+
+
+def attempt(fn: Callable[..., Any], job: Job) -> Outcome:
+    try:
+        return None if job is None else fn(*job), None
+    except (Exception, SystemExit) as error:
+        return None, error
+
+
+def _dumps(value: object, what: str) -> bytes:
+    import cloudpickle
+
+    try:
+        data: bytes = cloudpickle.dumps(value)
+    except Exception as error:
+        raise TypeError(
+            f"map(processes=True) cannot send {what} between processes: {error}. Use threads (processes=False), "
+            "or open files, locks and connections inside the function."
+        ) from error
+    return data
+
+
+def _send(pipe: IO[bytes], data: bytes) -> None:
+    pipe.write(_SIZE.pack(len(data)))
+    pipe.write(data)
+    pipe.flush()
+
+
+def _receive(pipe: IO[bytes]) -> bytes:
+    if len(header := pipe.read(_SIZE.size)) == _SIZE.size:
+        (size,) = _SIZE.unpack(header)
+        if len(data := pipe.read(size)) == size:
+            return data
+    raise EOFError
+
+
+class _Process:
+    def __init__(self, function: bytes) -> None:
+        search_path = json.dumps([os.fspath(entry) for entry in sys.path])
+        command = [sys.executable, "-c", _START, search_path]
+        self.child: Any = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self._function: bytes | None = function
+        self.in_use = threading.Lock()
+
+    def exchange(self, request: bytes) -> bytes:
+        try:
+            with self.in_use:
+                if self._function:
+                    # Whatever the interpreter printed while it started comes first.
+                    if not any(line.endswith(_READY) for line in self.child.stdout):
+                        raise EOFError
+                    _send(self.child.stdin, self._function)
+                    self._function = None
+                _send(self.child.stdin, request)
+                return _receive(self.child.stdout)
+        except (EOFError, OSError, ValueError):
+            with suppress(subprocess.TimeoutExpired):
+                self.child.wait(1)
+            code = self.child.returncode
+            how = f"by signal {-code}" if code and code < 0 else f"with exit code {code}"
+            raise RuntimeError(
+                f"A worker process of map() died {how}. Signal 9 usually means that memory ran out: use fewer "
+                "workers. To debug the function in this process, use workers=0."
+            ) from None
+
+    def close(self) -> None:
+        self.child.wait()
+        with self.in_use:
+            for pipe in (self.child.stdin, self.child.stdout):
+                with suppress(OSError):
+                    pipe.close()
+
+
+class ProcessPool:
+    def __init__(self, fn: Callable[..., Any], workers: int) -> None:
+        function = _dumps(fn, "this function")
+        self._processes = [_Process(function) for _ in range(workers)]
+        self._idle: SimpleQueue[_Process] = SimpleQueue()
+        self._owner = os.getpid()
+        for process in self._processes:
+            self._idle.put(process)
+
+    def run(self, chunk: Chunk) -> tuple[list[Outcome], float]:
+        """The outcomes of a chunk, and the seconds that a worker spent on it. Any thread may call this."""
+        request = _dumps(chunk, "a record")
+        process = self._idle.get()
+        try:
+            began = time.monotonic()
+            reply = process.exchange(request)
+            took = time.monotonic() - began
+        finally:
+            self._idle.put(process)
+        outcomes, failure = pickle.loads(reply)
+        if failure:
+            raise failure
+        return outcomes, took
+
+    def close(self) -> None:
+        if os.getpid() != self._owner:  # a forked copy, on its way out
+            return
+        for process in self._processes:
+            process.child.kill()
+        for process in self._processes:
+            process.close()
+
+
+def serve() -> None:
+    """The worker's main program."""
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    nothing = os.open(os.devnull, os.O_RDWR)
+    os.dup2(nothing, 0)
+    os.dup2(2, 1)  # what the function prints must stay out of the replies
+    if hasattr(os, "register_at_fork"):  # a child that held the pipe open would hide this worker's death
+        os.register_at_fork(after_in_child=lambda: [os.dup2(nothing, p.fileno()) for p in (requests, replies)])
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
+    with suppress(EOFError, BrokenPipeError):
+        replies.write(_READY)
+        replies.flush()
+        function, fn = _receive(requests), None
+        while True:
+            request = _receive(requests)
+            try:
+                fn = fn or pickle.loads(function)
+                outcomes = [attempt(fn, job) for job in pickle.loads(request)]
+                sendable = [(result, None if error is None else _portable(error)) for result, error in outcomes]
+                reply = _dumps((sendable, None), "a result")
+            except Exception as error:
+                reply = _dumps((None, _portable(error)), "an error")
+            sys.stdout.flush()
+            _send(replies, reply)
+    os._exit(0)
+
+
+def _end_with_parent(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(1)
+
+
+class _Revived:
+    """Unpickles as the error, without calling a constructor whose arguments may not be the error's `args`."""
+
+    def __init__(self, error: BaseException) -> None:
+        self._error = error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _revive, (type(self._error), self._error.args), vars(self._error)
+
+
+def _revive(cls: type[BaseException], args: tuple[Any, ...]) -> BaseException:
+    error = cls.__new__(cls)
+    error.args = args
+    return error
+
+
+def _portable(error: BaseException) -> object:
+    """Something that reaches the parent as this error, with its traceback as a note."""
+    report = "".join(traceback.format_exception(error))
+    error.add_note(f"In a worker process:\n{report.rstrip()}")
+    for candidate in (error, _Revived(error)):
+        with suppress(Exception):
+            if str(pickle.loads(_dumps(candidate, "an error"))) == str(error):
+                return candidate
+    return RuntimeError(f"A worker process raised an error that cannot be sent back:\n{report}")

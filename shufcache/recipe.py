@@ -1,0 +1,73 @@
+"""How a cache is made: a user's source and settings, turned into the job that `adapt/` runs."""
+
+import math
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+from shufcache.adapt import staleness
+from shufcache.adapt.ensure import Job, ensure
+from shufcache.adapt.writing import Source
+from shufcache.build import Build, open_build
+from shufcache.errors import NotAdaptedError
+from shufcache.folder import Folder
+from shufcache.manifest import Origin
+from shufcache.pipeline import roots
+from shufcache.pipeline.ops import Running, When
+from shufcache.pipeline.stream import Stream, from_iterable, from_sequence
+
+
+def as_stream(source: Any) -> Stream:
+    if isinstance(source, Stream):
+        return source
+    return from_sequence(source) if roots.is_sequence(source) else from_iterable(source)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    source: Any
+    folder: Folder
+    backend: str
+    compression: str | None
+    demand: staleness.Demand
+
+    def _origin(self) -> Origin:
+        lineage = list(as_stream(self.source)._lineage())
+        steps = (outline for stream in lineage if (outline := stream._outline()))
+        return self.demand.origin(self.folder, steps, (maker for s in lineage for maker in s._step.makers()))
+
+    def find(self) -> Build:
+        """The complete and current build that the folder holds already."""
+        build = open_build(self.folder)
+        if build is None:
+            reason = (
+                "an adapt() began there but has not finished" if self.folder.is_begun() else "nothing is stored yet"
+            )
+        elif stale := staleness.why_stale(build.manifest.origin, self._origin()):
+            reason = f"it is stale, since {stale}"
+        else:
+            return build
+        raise NotAdaptedError(f"The cache {self.folder} cannot be read: {reason}. Call adapt() first.")
+
+    def adapt(self, force: bool, progress: bool | None) -> Build:
+        running = Running()
+        try:
+            job = Job(self.folder, self.backend, self.compression, self._origin, lambda: self._open(running))
+            return ensure(job, force, progress)
+        finally:
+            running.close()
+
+    def _open(self, running: Running) -> Source:
+        stream = as_stream(self.source)
+        op = stream._op
+        if op.cardinality == math.inf:
+            raise ValueError("This source is endless, so adapt() would never return. Move repeat() after cache().")
+        if op.random:
+            warnings.warn(
+                "This source shuffles or has a seeded map(). The cache stores one epoch of it, so that randomness "
+                "is frozen. Move it after cache() to have it change each epoch.",
+                stacklevel=6,
+            )
+        fixed = [clock.indexed for clock in stream._clocks if clock.fixed]
+        when = When(max(fixed) if len(fixed) == len(stream._clocks) else 0, 0, running)
+        return Source(lambda mark: op.tracked(when, mark), op.seekable, op.source_length)
