@@ -1,0 +1,1 @@
+"""Benchmarks of shufcache. Each command is a module: `python -m benchmarks.speed --help`."""

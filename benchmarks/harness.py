@@ -1,0 +1,110 @@
+"""What every benchmark command needs: clocks, child processes and files. Linux only."""
+
+import os
+import re
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+T = TypeVar("T")
+
+_hosted: Any = None  # in a child, the object that `Child.host` made
+
+
+def log(message: str) -> None:
+    """Report progress on stderr, which leaves stdout to the Markdown."""
+    print(message, file=sys.stderr, flush=True)
+
+
+def rate(steps: Iterator[int], seconds: float) -> float:
+    """Records a second over one window. Each step does some work and yields how many records that was."""
+    done, elapsed, start = 0, 0.0, time.perf_counter()
+    while elapsed < seconds:
+        done += next(steps)
+        elapsed = time.perf_counter() - start
+    return done / elapsed
+
+
+def sync_tree(folder: Path) -> None:
+    """Flush every file and folder under `folder` to the disk."""
+    for path in [*folder.rglob("*"), folder]:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def tree_size(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def proc_field(file: str, name: str) -> str:
+    """The value on the `name: value` line of a file under /proc, or "" if there is none."""
+    match = re.search(rf"^{name}\s*:\s*(.*)$", Path("/proc", file).read_text(), re.MULTILINE)
+    return match[1] if match else ""
+
+
+def proc_bytes(file: str, name: str) -> int:
+    return int(proc_field(file, name).removesuffix("kB")) * 1024
+
+
+class Child:
+    """A fresh interpreter, so that no library inherits the imports, threads or heap of another.
+
+    It idles between calls, which lets several children take turns at being timed.
+    """
+
+    def __init__(self) -> None:
+        self._pool = ProcessPoolExecutor(1, get_context("spawn"))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._pool.shutdown()
+
+    def run(self, function: Callable[..., T], *args: Any) -> T:
+        return self._pool.submit(function, *args).result()
+
+    def host(self, factory: Callable[..., object], *args: Any) -> None:
+        """Make an object that stays in the child, for `call`."""
+        self.run(_host, factory, *args)
+
+    def call(self, method: Callable[..., T], *args: Any) -> T:
+        """Call an unbound method on the hosted object."""
+        return self.run(_call, method, *args)
+
+    @contextmanager
+    def private_memory(self, interval: float = 0.002) -> Iterator[list[int]]:
+        """Sample the child's RssAnon into a list. This is done from outside, where its GIL hides no peak."""
+        status = f"{self.run(os.getpid)}/status"
+        samples = [proc_bytes(status, "RssAnon")]
+        finished = threading.Event()
+
+        def sample() -> None:
+            while not finished.wait(interval):
+                samples.append(proc_bytes(status, "RssAnon"))
+
+        sampler = threading.Thread(target=sample)
+        sampler.start()
+        try:
+            yield samples
+        finally:
+            finished.set()
+            sampler.join()
+
+
+def _host(factory: Callable[..., object], *args: Any) -> None:
+    global _hosted
+    _hosted = factory(*args)
+
+
+def _call(method: Callable[..., T], *args: Any) -> T:
+    return method(_hosted, *args)

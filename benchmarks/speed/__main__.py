@@ -1,0 +1,72 @@
+"""Measure shufcache beside its peers with the page cache warm, and print the results as Markdown."""
+
+import argparse
+import json
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+
+import shufcache as sc
+from benchmarks import report
+from benchmarks.peers import DISTRIBUTIONS, PEERS
+from benchmarks.speed import rates, scaling, tables, targets
+from benchmarks.workloads import SHAPES, WORKLOADS
+
+SECTIONS = ("workloads", "shapes", "scaling")
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
+    for flag, names in {"sections": SECTIONS, "workloads": WORKLOADS | SHAPES, "peers": PEERS}.items():
+        text = f"any of {', '.join(names)} (default: all)"
+        parser.add_argument(f"--{flag}", nargs="+", choices=names, default=names, metavar="NAME", help=text)
+    parser.add_argument(
+        "--scale", type=float, default=1.0, help="of the record counts; 0.001 is a smoke test"
+    )
+    parser.add_argument("--rounds", type=int, default=3, help="timings behind each median (default: 3)")
+    parser.add_argument("--dir", type=Path, default=tempfile.gettempdir(), help="for up to 5 GB of data")
+    parser.add_argument("--json", type=Path, help="a file for the results, with every single timing")
+    args = parser.parse_args()
+    if args.scale <= 0 or args.rounds <= 0:
+        parser.error("--scale and --rounds must be positive")
+    for folder in [args.dir, *([args.json.parent] if args.json else [])]:
+        if not folder.is_dir():
+            parser.error(f"{folder} is not a folder")
+    if "workloads" in args.sections and (missing := [p for p in args.peers if not PEERS[p].installed]):
+        parser.error(f"{', '.join(missing)} not found: install benchmarks/requirements.txt, or use --peers")
+    return args
+
+
+def describe(settings: rates.Settings) -> dict[str, str]:
+    with sc.cache([0]).adapt(progress=False) as data:
+        kernel = "C" if data.info().native else "NumPy"
+    run = {"shufcache kernel": kernel, "scale": f"{settings.scale:g}", "rounds": str(settings.rounds)}
+    return report.machine(settings.folder, DISTRIBUTIONS) | run
+
+
+def main() -> None:
+    args = parse_arguments()
+    settings = rates.Settings(args.dir, args.scale, args.rounds)
+
+    def section(name: str, workloads: list[str], peers: list[str]) -> rates.Results:
+        chosen = [workload for workload in workloads if name in args.sections and workload in args.workloads]
+        return {workload: rates.measure(workload, peers, settings) for workload in chosen}
+
+    setup = describe(settings)
+    print(report.table("Machine and versions", ["item", "value"], setup.items()), flush=True)
+    if workloads := section("workloads", [*WORKLOADS], [peer for peer in PEERS if peer in args.peers]):
+        print(*tables.workloads(workloads), sep="\n", flush=True)
+    if shapes := section("shapes", [*SHAPES], ["shufcache", "lmdb"]):
+        print(tables.shapes(shapes), flush=True)
+    if sizes := scaling.measure(settings) if "scaling" in args.sections else []:
+        print(tables.scaling(sizes))
+    if verdicts := targets.judge(workloads, sizes):
+        print(tables.targets(verdicts))
+    if args.json:
+        judged = [asdict(verdict) | {"met": verdict.met} for verdict in verdicts]
+        run = {"setup": setup, "workloads": workloads, "shapes": shapes, "scaling": sizes, "targets": judged}
+        args.json.write_text(json.dumps(run, indent=2, default=asdict) + "\n")
+
+
+if __name__ == "__main__":
+    main()
