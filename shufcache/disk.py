@@ -12,21 +12,42 @@ import numpy as np
 from numpy.typing import NDArray
 
 NO_BYTES: NDArray[np.uint8] = np.empty(0, np.uint8)
+_HUGE_PAGE = 2 << 20
 
 
 class Appender:
-    """A file that grows at its end, from a given size. Nothing is buffered, so no error comes late."""
+    """A file that grows at its end, from a given size. What was written since the last `flush` is lost on `close`.
+
+    It writes whole, aligned huge pages. Linux can then keep them whole in the page cache, and map each at one stroke,
+    which makes both writing and random reads faster.
+    """
 
     def __init__(self, path: Path, size: int = 0) -> None:
         self._file = open(path, "ab", buffering=0)  # noqa: SIM115
         self._file.truncate(size)
+        self._page = np.empty(_HUGE_PAGE, np.uint8).data
+        self._written = self._filled = size % _HUGE_PAGE
 
     def write(self, data: bytes | memoryview) -> None:
         rest = memoryview(data)
         while rest:
-            rest = rest[os.write(self._file.fileno(), rest) :]
+            piece, rest = rest[: _HUGE_PAGE - self._filled], rest[_HUGE_PAGE - self._filled :]
+            self._page[self._filled : self._filled + len(piece)] = piece
+            self._filled += len(piece)
+            if self._filled == _HUGE_PAGE:
+                self.flush()
+                self._written = self._filled = 0
+
+    def flush(self) -> None:
+        while self._written < self._filled:
+            self._written += os.write(self._file.fileno(), self._page[self._written : self._filled])
 
     def sync(self) -> None:
+        self.flush()
+        self.sync_written()
+
+    def sync_written(self) -> None:
+        """Sync what has reached the system so far. Another thread may call this while writing goes on."""
         _sync(self._file.fileno())
 
     def close(self) -> None:

@@ -134,6 +134,7 @@ class Pass:
 
             if self._checkpointed:  # converting takes time and space, and may fail
                 self._checkpoint()
+            self._writer.flush()
             part = lmdb.convert(self._folder.path, flat)
         else:
             self._writer.sync()

@@ -62,7 +62,7 @@ class FlatWriter:
         )
         if self.part.size - self._synced_size >= _SYNC_BYTES and (not self._syncing or self._syncing.done()):
             self._await_background()
-            self._syncing, self._synced_size = self._background.submit(self._data.sync), self.part.size
+            self._syncing, self._synced_size = self._background.submit(self._data.sync_written), self.part.size
 
     def _indexed(self) -> disk.Appender:
         if self._index is None:
@@ -76,6 +76,12 @@ class FlatWriter:
         """The system reports a failed write-back only once, so that error must not be dropped."""
         if self._syncing:
             self._syncing.result()
+
+    def flush(self) -> None:
+        """Make what was appended readable."""
+        self._data.flush()
+        if self._index:
+            self._index.flush()
 
     def sync(self) -> None:
         self._data.sync()
