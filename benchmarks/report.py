@@ -38,8 +38,6 @@ def machine(folder: Path, distributions: Iterable[str]) -> dict[str, str]:
 
 
 def _file_system(folder: Path) -> str:
-    mounts = {
-        Path(line.split()[1]): line.split()[2] for line in Path("/proc/mounts").read_text().splitlines()
-    }
+    mounts = {Path(line.split()[1]): line.split()[2] for line in Path("/proc/mounts").read_text().splitlines()}
     folder = folder.resolve()
     return next((mounts[path] for path in [folder, *folder.parents] if path in mounts), "unknown")

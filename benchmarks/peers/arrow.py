@@ -27,9 +27,7 @@ class ArrowStore(Store):
             x = pa.binary()
         else:
             # Arrays of one shape are flat lists of a fixed size, which need no offsets.
-            x = pa.list_(
-                pa.from_numpy_dtype(sample.dtype), -1 if self.source.workload.padded else sample.size
-            )
+            x = pa.list_(pa.from_numpy_dtype(sample.dtype), -1 if self.source.workload.padded else sample.size)
         return pa.schema({"x": x, "y": pa.int64()})
 
     def record_batches(self) -> Iterator[pa.RecordBatch]:

@@ -23,4 +23,4 @@ class HuggingFace(ArrowStore):
 
     def table(self, indices: list[int]) -> pa.Table:
         # Indexing by a list is what its torch integration does. shuffle() would add a second look-up.
-        return self.dataset[indices]
+        return self.dataset[indices if len(indices) > 1 else indices[0]]

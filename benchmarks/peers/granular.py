@@ -18,9 +18,7 @@ class Granular(Store):
 
     def open(self) -> None:
         # Its README advises keeping the index and small columns in memory.
-        self.reader = granular.DatasetReader(
-            self.folder, granular.decoders, cache_index=True, cache_keys=("y",)
-        )
+        self.reader = granular.DatasetReader(self.folder, granular.decoders, cache_index=True, cache_keys=("y",))
 
     def close(self) -> None:
         self.reader.close()

@@ -17,6 +17,9 @@ class TfData(Store):
     def write(self) -> None:
         # Skipping past the end completes the cache without handing any element to Python.
         list(self._cached().skip(len(self.source) + 1))
+        # TensorFlow warns of a partly read cache even after a whole pass. The index file is what tells.
+        if not (self.folder / "cache.index").exists():
+            raise RuntimeError("tf.data did not finish its cache")
 
     def open(self) -> None:
         data = self._cached().shuffle(len(self.source), seed=0)

@@ -20,9 +20,7 @@ def parse_arguments() -> argparse.Namespace:
     for flag, names in {"sections": SECTIONS, "workloads": WORKLOADS | SHAPES, "peers": PEERS}.items():
         text = f"any of {', '.join(names)} (default: all)"
         parser.add_argument(f"--{flag}", nargs="+", choices=names, default=names, metavar="NAME", help=text)
-    parser.add_argument(
-        "--scale", type=float, default=1.0, help="of the record counts; 0.001 is a smoke test"
-    )
+    parser.add_argument("--scale", type=float, default=1.0, help="of the record counts; 0.001 is a smoke test")
     parser.add_argument("--rounds", type=int, default=3, help="timings behind each median (default: 3)")
     parser.add_argument("--dir", type=Path, default=tempfile.gettempdir(), help="for up to 5 GB of data")
     parser.add_argument("--json", type=Path, help="a file for the results, with every single timing")
