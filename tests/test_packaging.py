@@ -78,4 +78,5 @@ def test_an_install_from_a_git_url_runs_on_the_kernel(tmp_path):
 @pytest.mark.packaging
 def test_an_install_without_a_compiler_runs_on_the_twin(dist, tmp_path):
     [sdist] = dist.glob("*.tar.gz")
-    assert not install_and_run_the_first_snippet(sdist, tmp_path, CC="/bin/false")
+    # pip would otherwise keep the wheel that it builds, and could serve it to a later run.
+    assert not install_and_run_the_first_snippet(sdist, tmp_path, CC="/bin/false", PIP_NO_CACHE_DIR="1")
