@@ -1,6 +1,8 @@
 """What every benchmark command needs: clocks, child processes and files. Linux only."""
 
+import ctypes
 import os
+import platform
 import re
 import sys
 import threading
@@ -29,6 +31,19 @@ def rate(steps: Iterator[int], seconds: float) -> float:
         done += next(steps)
         elapsed = time.perf_counter() - start
     return done / elapsed
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse freed memory, and not hand it back to the kernel.
+
+    By default, whether a freed batch is handed back depends on what happens to lie above it on the heap.
+    If it is, the next batch takes a fault on every page, which for large records outweighs the read.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+        libc = ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, 1 << 30)
+        libc.mallopt(mmap_threshold, 32 << 20)  # the most that it allows
 
 
 def sync_tree(folder: Path) -> None:

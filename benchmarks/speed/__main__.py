@@ -23,6 +23,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--scale", type=float, default=1.0, help="of the record counts; 0.001 is a smoke test")
     parser.add_argument("--rounds", type=int, default=3, help="timings behind each median (default: 3)")
     parser.add_argument("--dir", type=Path, default=tempfile.gettempdir(), help="for up to 5 GB of data")
+    parser.add_argument("--default-malloc", action="store_true", help="let glibc trim the heap as it likes")
     parser.add_argument("--json", type=Path, help="a file for the results, with every single timing")
     args = parser.parse_args()
     if args.scale <= 0 or args.rounds <= 0:
@@ -39,12 +40,13 @@ def describe(settings: rates.Settings) -> dict[str, str]:
     with sc.cache([0]).adapt(progress=False) as data:
         kernel = "C" if data.info().native else "NumPy"
     run = {"shufcache kernel": kernel, "scale": f"{settings.scale:g}", "rounds": str(settings.rounds)}
+    run["heap trimming"] = "default" if settings.default_malloc else "off while rates are measured"
     return report.machine(settings.folder, DISTRIBUTIONS) | run
 
 
 def main() -> None:
     args = parse_arguments()
-    settings = rates.Settings(args.dir, args.scale, args.rounds)
+    settings = rates.Settings(args.dir, args.scale, args.rounds, args.default_malloc)
 
     def section(name: str, workloads: list[str], peers: list[str]) -> rates.Results:
         chosen = [workload for workload in workloads if name in args.sections and workload in args.workloads]

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.checks import check_batches, check_records
-from benchmarks.harness import Child, log, rate, sync_tree, tree_size
+from benchmarks.harness import Child, keep_freed_memory, log, rate, sync_tree, tree_size
 from benchmarks.peers import PEERS
 from benchmarks.report import rounded
 from benchmarks.workloads import BATCH_SIZE, SHAPES, WORKLOADS, Source
@@ -36,6 +36,7 @@ class Settings:
     folder: Path
     scale: float
     rounds: int
+    default_malloc: bool = False
 
 
 @dataclass
@@ -129,6 +130,8 @@ def _take_turns(
         children = {peer: stack.enter_context(Child()) for peer in peers}
         for peer, child in children.items():
             child.host(Trial, peer, workload, settings.scale, folders[peer])
+            if not settings.default_malloc:
+                child.run(keep_freed_memory)
 
         builds: dict[str, list[float]] = {peer: [] for peer in peers}
         for peer in [*peers] * settings.rounds:
@@ -139,6 +142,8 @@ def _take_turns(
         for peer, child in children.items():
             samples[peer] |= {read: [] for read in child.call(Trial.open)}
             stack.callback(child.call, Trial.close)
+            if not settings.default_malloc:
+                child.run(keep_freed_memory)  # again, since TensorFlow changes it while building
         for read in CHECKED_RECORDS:
             for peer in [peer for peer in peers if read in samples[peer]] * settings.rounds:
                 samples[peer][read].append(children[peer].call(Trial.read, read, window))
