@@ -11,7 +11,8 @@ from shufcache.errors import (
     ShufcacheError,
     UnsupportedTypeError,
 )
-from shufcache.pipeline.stream import Dataset, Stream, from_iterable, from_sequence
+from shufcache.pipeline.factories import from_iterable, from_sequence, list_files
+from shufcache.pipeline.stream import Dataset, Stream
 
 __all__ = [
     "Cache",
@@ -27,6 +28,7 @@ __all__ = [
     "cache",
     "from_iterable",
     "from_sequence",
+    "list_files",
     "load",
     "merge",
     "register",

@@ -1,12 +1,14 @@
 """Where a store and a codec meet: the operation that reads one build's records."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
-from itertools import chain
+from itertools import accumulate, chain
 from typing import Any
 
+import numpy as np
+
 from shufcache._native import kernel
-from shufcache._native.types import Ints
+from shufcache._native.types import BUFFER, PART, Buffers, Ints
 from shufcache.build import Build, open_build
 from shufcache.codec.batcher import Batcher
 from shufcache.codec.decoder import Decoder
@@ -14,7 +16,7 @@ from shufcache.collate import collate
 from shufcache.errors import CacheChangedError, CorruptCacheError
 from shufcache.folder import MANIFEST, Folder
 from shufcache.padding import Padding
-from shufcache.pipeline.ops import Blocks, Indexed, When
+from shufcache.pipeline.ops import Blocks, Leaf, When
 
 _FETCH_BYTES = 4 << 20  # what fetching decompresses at one time, when records go one by one
 
@@ -22,13 +24,14 @@ _FETCH_BYTES = 4 << 20  # what fetching decompresses at one time, when records g
 class Reader:
     def __init__(self, build: Build) -> None:
         self.build, self.store = build, build.store
+        self.part_tables = [part.layouts for part in build.manifest.parts]
         raw_size = sum(part.raw_size for part in build.manifest.parts)
         self._fetch_records = max(1, _FETCH_BYTES * self.store.count // max(raw_size, 1))
 
     @cached_property
     def decoder(self) -> Decoder:
         try:
-            return Decoder([part.layouts for part in self.store.parts])
+            return Decoder(self.part_tables)
         except CorruptCacheError:
             raise CorruptCacheError(
                 f"{str(self.store.folder / MANIFEST)!r} is damaged: it has a layout that is not valid. "
@@ -67,7 +70,7 @@ class Reader:
         return collate(list(chain.from_iterable(self.runs(numbers))), padding) if batch is None else batch
 
 
-class Stored(Indexed):
+class Stored(Leaf):
     """The records of one build, in stored order. It opens the build on first use, and never another."""
 
     def __init__(self, folder: Folder, find: Callable[[], Build]) -> None:
@@ -113,6 +116,28 @@ class Stored(Indexed):
         batcher = self.reader.decoder.batcher(padding)
         for block in blocks:
             yield self.reader.batch(block.positions, batcher, padding)
+
+    @classmethod
+    def mixed_batches(
+        cls, leaves: Sequence["Stored"], routes: Iterator[tuple[Ints, Ints]], padding: Padding | None
+    ) -> Iterator[Any]:
+        """Decodes as if the parts of all these builds were one build's."""
+        tables = [leaf.reader.part_tables for leaf in leaves]
+        first_parts = list(accumulate(map(len, tables), initial=0))
+        batcher = Decoder(list(chain.from_iterable(tables))).batcher(padding)
+        for owners, numbers in routes:
+            buffers: Buffers = ()
+            spans = np.empty((len(numbers), 5), np.int64)
+            for owner in np.flatnonzero(np.bincount(owners)).tolist():
+                rows = np.flatnonzero(owners == owner)
+                own_buffers, own = leaves[owner].reader.store.fetch(numbers[rows])
+                own[:, BUFFER] += len(buffers)
+                own[:, PART] += first_parts[owner]
+                buffers, spans[rows] = buffers + own_buffers, own
+            if batcher is None or (batch := batcher(buffers, spans)) is None:
+                places = zip(owners.tolist(), numbers.tolist(), strict=True)
+                batch = collate([leaves[owner].reader.one(number) for owner, number in places], padding)
+            yield batch
 
 
 def _reopen(folder: Folder, build_id: str) -> Build:

@@ -1,7 +1,7 @@
 """How a cache is made: a user's source and settings, turned into the job that `adapt/` runs."""
 
-import math
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,14 +13,24 @@ from shufcache.errors import NotAdaptedError
 from shufcache.folder import Folder
 from shufcache.manifest import Origin
 from shufcache.pipeline import roots
-from shufcache.pipeline.ops import Running, When
-from shufcache.pipeline.stream import Stream, from_iterable, from_sequence
+from shufcache.pipeline.factories import from_iterable, from_sequence
+from shufcache.pipeline.ops import Op, Running, When
+from shufcache.pipeline.stream import Stream
+from shufcache.reader import Stored
 
 
 def as_stream(source: Any) -> Stream:
     if isinstance(source, Stream):
         return source
     return from_sequence(source) if roots.is_sequence(source) else from_iterable(source)
+
+
+def _builds_read(op: Op) -> Iterator[str]:
+    """Asks the operations, not the Caches: a view keeps its build when the Cache that it came from is rebuilt."""
+    if isinstance(op, Stored):
+        yield f"build {op.reader.build.manifest.build}"
+    for parent in op.inputs:
+        yield from _builds_read(parent)
 
 
 @dataclass(frozen=True)
@@ -32,8 +42,9 @@ class Recipe:
     demand: staleness.Demand
 
     def _origin(self) -> Origin:
-        lineage = list(as_stream(self.source)._lineage())
-        steps = (outline for stream in lineage if (outline := stream._outline()))
+        source = as_stream(self.source)
+        lineage = list(source._lineage())
+        steps = [*_builds_read(source._op), *(outline for stream in lineage if (outline := stream._outline()))]
         return self.demand.origin(self.folder, steps, (maker for s in lineage for maker in s._step.makers()))
 
     def find(self) -> Build:
@@ -60,7 +71,7 @@ class Recipe:
     def _open(self, running: Running) -> Source:
         stream = as_stream(self.source)
         op = stream._op
-        if op.cardinality == math.inf:
+        if op.endless:
             raise ValueError("This source is endless, so adapt() would never return. Move repeat() after cache().")
         if op.random:
             warnings.warn(

@@ -1,30 +1,22 @@
-"""Batches."""
+"""Making batches, and taking them apart."""
 
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from shufcache.collate import collate
+from shufcache import kinds
+from shufcache.collate import ROOT, collate
 from shufcache.padding import Padding
-from shufcache.pipeline.ops import Block, Blocks, Indexed, Length, Op, When
+from shufcache.pipeline.ops import Block, Blocks, Indexed, Length, Op, When, ceil_div, each
 
 Collate = Callable[[list[Any]], Any]
 
 
 def groups(length: Length | None, size: int, drop_remainder: bool) -> Length | None:
-    if length is None or length == math.inf:
-        return length
-    return length // size if drop_remainder else -(-length // size)
-
-
-def each(blocks: Blocks) -> Iterator[tuple[int, int]]:
-    """Each position, with its round."""
-    for positions, rounds in blocks:
-        yield from zip(positions.tolist(), np.broadcast_to(rounds, positions.shape).tolist(), strict=True)
+    return None if length is None else ceil_div(length - (size - 1) * drop_remainder, size)
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,3 +61,29 @@ class BatchStream(Op):
             if self.drop_remainder and len(records) < self.size:
                 return
             yield collate(records, self.padding) if self.collate is None else self.collate(records)
+
+
+def uncollate(batch: Any, field: str = ROOT) -> list[Any]:
+    """A batch's records: each array or list is split along its first axis."""
+    cls = type(batch)
+    if isinstance(batch, Mapping):
+        keys = list(batch)
+        return [dict(zip(keys, row, strict=True)) for row in _rows(batch.items(), "{}[{!r}]", field)]
+    if cls is tuple:
+        return _rows(enumerate(batch), "{}[{!r}]", field)
+    if kinds.is_named_tuple(cls) or kinds.is_dataclass(cls):
+        fields = kinds.field_names(cls)
+        extras = kinds.extra_names(batch, fields)
+        rows = _rows(((name, getattr(batch, name)) for name in fields + extras), "{}.{}", field)
+        return [kinds.assemble(cls, fields, extras, row) for row in rows]
+    if isinstance(batch, list) or len(getattr(batch, "shape", ())) > 0:
+        return list(batch)
+    raise TypeError(f"Cannot unbatch {field}: it is a single {cls.__name__}, not an array or a list.")
+
+
+def _rows(members: Any, spelling: str, field: str) -> list[tuple[Any, ...]]:
+    columns = {name: uncollate(value, name) for key, value in members if (name := spelling.format(field, key))}
+    if len(set(map(len, columns.values()))) != 1:
+        sizes = ", ".join(f"{name} has {len(column)}" for name, column in columns.items()) or "it is empty"
+        raise ValueError(f"Cannot unbatch {field}: its members need the same number of rows, but {sizes}.")
+    return list(zip(*columns.values(), strict=True))

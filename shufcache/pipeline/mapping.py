@@ -4,15 +4,28 @@ import logging
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import islice, tee
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from shufcache import order
 from shufcache.pipeline import parallel
-from shufcache.pipeline.batching import each
-from shufcache.pipeline.ops import Block, Blocks, Follower, Indexed, Length, Numbers, Pipeline, When, blame
+from shufcache.pipeline.base import Pipeline
+from shufcache.pipeline.ops import (
+    Beneath,
+    Block,
+    Blocks,
+    Branch,
+    Follower,
+    Indexed,
+    Length,
+    Numbers,
+    When,
+    blame,
+    each,
+    through,
+)
 from shufcache.pipeline.roots import can_iterate, is_sequence
 from shufcache.tracking import NOTHING, Mark, Tracked
 
@@ -56,6 +69,13 @@ class Map(Indexed):
     def numbers(self, positions: Numbers, rounds: Numbers, when: When) -> tuple[Numbers, Numbers]:
         return self.parent.numbers(positions, rounds, when)
 
+    @property
+    def numbered(self) -> Length:
+        return self.parent.numbered
+
+    def beneath(self) -> Beneath:
+        return through(self, self.parent)
+
     def at(self, position: int, round_: int, when: When) -> Any:
         record = self.parent.at(position, round_, when)
         number, round_ = self.numbers(position, round_, when)
@@ -66,7 +86,8 @@ class Map(Indexed):
             raise
 
     def records(self, blocks: Blocks, when: When) -> Iterator[Any]:
-        blocks, ahead = tee(blocks)
+        blocks = Branch(blocks)
+        ahead = blocks.fork()
         places = each(Block(*self.numbers(*block, when)) for block in blocks)
         inputs = zip(places, self.parent.records(ahead, when), strict=True)
         return self._in_parallel(inputs, when) if self.mapper.workers else self._in_turn(inputs, when)
@@ -164,6 +185,7 @@ def flatten(value: Any, when: When, who: str, start: int = 0) -> Iterator[Any]:
 @dataclass(frozen=True, eq=False)
 class FlatMap(Follower):
     fn: Callable[[Any], Any]
+    name: str = "flat_map()"
 
     def tracked(self, when: When, mark: Mark = None) -> Tracked:
         """A mark is the parent's before the group at hand, how much of that group is done, and the count so far."""
@@ -171,11 +193,11 @@ class FlatMap(Follower):
         for after, number, record in self.parent.tracked(when, before):
             if record is not NOTHING:
                 try:
-                    for item in flatten(self.fn(record), when, "flat_map()", done):
+                    for item in flatten(self.fn(record), when, self.name, done):
                         done, made = done + 1, made + 1
                         yield (before, done, made), made - 1, item
                 except Exception as error:
-                    blame(error, "flat_map()", number)
+                    blame(error, self.name, number)
                     raise
                 done = 0
             before = after

@@ -5,8 +5,11 @@ be asked of it, through every operation that only moves positions, and can decod
 """
 
 import dataclasses
-from collections.abc import Callable, Generator, Iterator
-from itertools import chain, count, islice, tee
+import math
+import threading
+from collections.abc import Generator, Iterator, Sequence
+from functools import cached_property
+from itertools import chain, count, islice, repeat, tee
 from typing import Any, NamedTuple, Self, TypeVar
 from weakref import WeakValueDictionary
 
@@ -63,20 +66,53 @@ class Block(NamedTuple):
 Blocks = Iterator[Block]
 
 
+class Branch:
+    """Blocks that several readers go through at their own pace, some of them on other threads."""
+
+    def __init__(self, blocks: Blocks, lock: "threading.Lock | None" = None) -> None:
+        self._blocks, self._lock = blocks, lock or threading.Lock()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Block:
+        with self._lock:
+            return next(self._blocks)
+
+    def fork(self) -> "Branch":
+        """Another reader, from where this one stands."""
+        with self._lock:
+            self._blocks, blocks = tee(self._blocks)
+        return Branch(blocks, self._lock)
+
+
+class Shuffling(NamedTuple):
+    """A shuffle apart from its records, so that it can be applied to a subset of them."""
+
+    seed: int
+    reshuffle: bool
+    epoch: int | None = None  # if a view has fixed it
+
+
+Beneath = tuple["Indexed", tuple[Shuffling, ...]]
+
+
 class Op:
     """An operation that runs in sequence. A subclass is a dataclass, and defines `elements` or `tracked`."""
 
     @property
     def inputs(self) -> tuple["Op", ...]:
-        return tuple(value for value in vars(self).values() if isinstance(value, Op))
+        """An operation keeps its input in a field named `parent`, or several in `parents`."""
+        fields = vars(self)
+        return (fields["parent"],) if "parent" in fields else fields.get("parents", ())
 
-    def rewired(self, change: Callable[[Any], "Op"]) -> Self:
-        """A copy with each input changed."""
-        changed = {name: change(value) for name, value in vars(self).items() if isinstance(value, Op)}
-        return dataclasses.replace(self, **changed) if changed else self  # type: ignore[type-var]
+    def rewired(self, *inputs: "Op") -> Self:
+        """A copy with other inputs."""
+        changes = {"parent": inputs[0]} if "parent" in vars(self) else {"parents": inputs}
+        return dataclasses.replace(self, **changes) if inputs else self  # type: ignore[type-var]
 
     def unshuffled(self) -> "Op":
-        return self.rewired(lambda op: op.unshuffled())
+        return self.rewired(*(op.unshuffled() for op in self.inputs))
 
     @property
     def cardinality(self) -> Length | None:
@@ -86,6 +122,17 @@ class Op:
     def random(self) -> bool:
         """Whether a seed has a say in the elements."""
         return any(op.random for op in self.inputs)
+
+    @property
+    def varies(self) -> bool:
+        """Whether a position can hold another record in another epoch."""
+        return any(op.varies for op in self.inputs)
+
+    @property
+    def endless(self) -> bool:
+        """Whether a pass is known never to end. After a filter that can be so, though the cardinality is unknown."""
+        cardinality = self.cardinality
+        return any(op.endless for op in self.inputs) if cardinality is None else bool(cardinality == math.inf)
 
     @property
     def seekable(self) -> bool:
@@ -125,8 +172,8 @@ class Indexed(Op):
         return (collate(records, padding) for records in self.lists(blocks, when))
 
     def lists(self, blocks: Blocks, when: When) -> Iterator[list[Any]]:
-        blocks, ahead = tee(blocks)
-        records = self.records(ahead, when)
+        blocks = Branch(blocks)
+        records = self.records(blocks.fork(), when)
         return (list(islice(records, len(block.positions))) for block in blocks)
 
     def at(self, position: int, round_: int, when: When) -> Any:
@@ -135,6 +182,29 @@ class Indexed(Op):
     def numbers(self, positions: Numbers, rounds: Numbers, when: When) -> tuple[Numbers, Numbers]:
         """The record numbers at these positions, and the rounds that they are read in."""
         return positions, rounds
+
+    @property
+    def numbered(self) -> Length:
+        """A bound on those numbers."""
+        return self.length
+
+    def beneath(self) -> Beneath:
+        """The same records with the outer shuffles taken off, and those shuffles."""
+        if self.varies:
+            raise ValueError(
+                "The members of this Dataset change from epoch to epoch, since it takes, skips, shards, batches or "
+                "samples reshuffled data. Move this call earlier in the pipeline, before that operation."
+            )
+        return self, ()
+
+    @property
+    def leaves(self) -> tuple["Leaf", ...]:
+        """The stores that give this operation's records unchanged, or none if anything is done to them."""
+        return ()
+
+    def route(self, positions: Ints, rounds: Numbers, when: When) -> tuple[Numbers, Ints]:
+        """For each position: which of `leaves` holds it, and where."""
+        return 0, positions
 
     @property
     def cardinality(self) -> Length:
@@ -162,6 +232,20 @@ class Indexed(Op):
         return zip(count(start + 1), chain.from_iterable(numbers), self.after(start, when), strict=False)
 
 
+class Leaf(Indexed):
+    """A source that can decode one batch from several sources of its kind."""
+
+    @property
+    def leaves(self) -> tuple["Leaf", ...]:
+        return (self,)
+
+    @classmethod
+    def mixed_batches(
+        cls, leaves: Sequence[Any], routes: Iterator[tuple[Ints, Ints]], padding: Padding | None
+    ) -> Iterator[Any]:
+        raise NotImplementedError
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Moved(Indexed):
     """An operation that only moves positions. `move` is arithmetic that suits both an int and an array."""
@@ -175,9 +259,20 @@ class Moved(Indexed):
         """The pass as the parent sees it."""
         return when
 
-    @property
+    @cached_property
     def length(self) -> Length:
         return self.parent.length
+
+    @property
+    def numbered(self) -> Length:
+        return self.parent.numbered
+
+    @property
+    def leaves(self) -> tuple[Leaf, ...]:
+        return self.parent.leaves
+
+    def route(self, positions: Ints, rounds: Numbers, when: When) -> tuple[Numbers, Ints]:
+        return self.parent.route(*self.move(positions, rounds, when), self.inside(when))
 
     def _moved(self, blocks: Blocks, when: When) -> Blocks:
         return (Block(*self.move(positions, rounds, when)) for positions, rounds in blocks)
@@ -211,10 +306,22 @@ class Follower(Op):
         return self.parent.source_length
 
 
-class Pipeline:
-    """The base of Stream. When a user's function returns one, it joins the running pass instead of starting one."""
+def through(op: Indexed, parent: Indexed) -> Beneath:
+    """`beneath` for an operation that treats every record alike, wherever it stands."""
+    base, shuffles = parent.beneath()
+    return op.rewired(base), shuffles
 
-    _op: Op
+
+def each(blocks: Blocks) -> Iterator[tuple[int, int]]:
+    """Each position, with its round."""
+    return chain.from_iterable(
+        zip(positions.tolist(), repeat(rounds) if isinstance(rounds, int) else rounds.tolist(), strict=False)
+        for positions, rounds in blocks
+    )
+
+
+def ceil_div(length: Length, size: int) -> Length:
+    return length if length == math.inf else max(0, -(-length // size))
 
 
 def blame(error: BaseException, who: str, number: int) -> None:

@@ -15,7 +15,8 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from shufcache import kinds
-from shufcache.pipeline.ops import Blocks, Indexed, Op, Pipeline, When, blame
+from shufcache.pipeline.base import Pipeline
+from shufcache.pipeline.ops import Blocks, Indexed, Op, When, blame
 
 _TABLES = {
     ("pandas", "DataFrame"): 'to_dict("records")',
@@ -140,3 +141,8 @@ class FromSequence(Indexed):
                     blame(error, "the source", number)
                     raise
                 yield record
+
+
+@dataclass(frozen=True, eq=False)
+class Files(FromSequence):
+    """Paths. A cache that is built from them depends on their files."""

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from shufcache import order
-from shufcache.pipeline.ops import Follower, Length, Moved, Numbers, Op, When
+from shufcache.pipeline.ops import Beneath, Follower, Indexed, Length, Moved, Numbers, Op, Shuffling, When, through
 from shufcache.tracking import Mark, Tracked
 
 _DRAWS = 256
@@ -29,21 +29,26 @@ class Shuffle(Moved):
     reshuffle: bool
 
     def move(self, positions: Numbers, rounds: Numbers, when: When) -> tuple[Numbers, Numbers]:
-        length = self.parent.length
         if not self.reshuffle:
-            return order.permute(positions, length, self.seed, 0), rounds
+            return order.permute(positions, self.length, self.seed, 0), rounds
         if isinstance(rounds, int):
-            return order.permute(positions, length, self.seed, when.epoch, rounds), rounds
-        return by_round(
-            positions, rounds, lambda some, r: order.permute(some, length, self.seed, when.epoch, r)
-        ), rounds
+            return order.permute(positions, self.length, self.seed, when.epoch, rounds), rounds
+        return by_round(positions, rounds, lambda some, round_: self.move(some, round_, when)[0]), rounds
 
     def unshuffled(self) -> Op:
         return self.parent.unshuffled()
 
+    def beneath(self) -> Beneath:
+        base, shuffles = self.parent.beneath()
+        return base, (*shuffles, Shuffling(self.seed, self.reshuffle))
+
     @property
     def random(self) -> bool:
         return True
+
+    @property
+    def varies(self) -> bool:
+        return self.reshuffle or self.parent.varies
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,6 +91,10 @@ class BufferShuffle(Op):
     def random(self) -> bool:
         return True
 
+    @property
+    def varies(self) -> bool:
+        return self.reshuffle or self.parent.varies
+
 
 @dataclass(frozen=True, eq=False)
 class FixedEpoch(Moved):
@@ -93,6 +102,17 @@ class FixedEpoch(Moved):
 
     def inside(self, when: When) -> When:
         return When(self.epoch, when.round, when.running)
+
+    def beneath(self) -> Beneath:
+        try:
+            base, shuffles = through(self, self.parent)
+        except ValueError:  # members that change by epoch are fixed here, as they stand
+            return self, ()
+        return base, tuple(each._replace(epoch=self.epoch) if each.epoch is None else each for each in shuffles)
+
+    @property
+    def varies(self) -> bool:
+        return False
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,3 +125,15 @@ class FixedEpochStream(Follower):
     @property
     def cardinality(self) -> Length | None:
         return self.parent.cardinality
+
+    @property
+    def varies(self) -> bool:
+        return False
+
+
+def reshuffled(op: Indexed, shuffles: tuple[Shuffling, ...]) -> Indexed:
+    """Put back the shuffles that `beneath` took off, now over the length of `op`."""
+    for seed, reshuffle, epoch in shuffles:
+        op = Shuffle(op, seed, reshuffle)
+        op = op if epoch is None else FixedEpoch(op, epoch)
+    return op

@@ -6,6 +6,7 @@ from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 # These change how fast the elements come, never what they are.
 _TUNING = ("workers", "processes")
@@ -33,7 +34,18 @@ def step(name: str, defaults: Mapping[str, Any] | None = None, /, **arguments: A
     """A call, without the arguments that have their default: adding an option then changes no outline."""
     defaults = defaults or {}
     given = {key: value for key, value in arguments.items() if key not in defaults or not _same(value, defaults[key])}
-    return Step(name, given)
+    return Step(name, {key: _Summary(value) if _is_table(key, value) else value for key, value in given.items()})
+
+
+def _is_table(name: str, value: object) -> bool:
+    return name != "source" and isinstance(value, np.ndarray) and not value.dtype.hasobject
+
+
+class _Summary:
+    """Stands for an array that may have a value for every record."""
+
+    def __init__(self, array: NDArray[Any]) -> None:
+        self.text = f"<{array.size} values {hashlib.sha256(array.tobytes()).hexdigest()[:16]}>"
 
 
 def _same(value: object, default: object) -> bool:
@@ -59,8 +71,8 @@ def _plain(value: Any) -> str:
         return hex(value)
     if _is_plain(value):
         return repr(value)
-    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        return f"<{value.size} values {hashlib.sha256(value.tobytes()).hexdigest()[:16]}>"
+    if isinstance(value, _Summary) or _is_table("", value):
+        return (value if isinstance(value, _Summary) else _Summary(value)).text
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{_plain(key)}: {_plain(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list | tuple):

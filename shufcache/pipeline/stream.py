@@ -1,21 +1,38 @@
 """Stream and Dataset: the classes that users see. Each method checks its arguments and picks an operation."""
 
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Literal, Self, SupportsIndex
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Literal, Self, SupportsIndex, TypeVar
 
 from shufcache import arguments as check
 from shufcache.errors import NotIndexableError
 from shufcache.padding import Padding
-from shufcache.pipeline import batching, epochs, mapping, roots, shuffling
+from shufcache.pipeline import (
+    batching,
+    buckets,
+    epochs,
+    interleaving,
+    joining,
+    mapping,
+    prefetching,
+    shuffling,
+    slicing,
+    subsets,
+    windows,
+)
+from shufcache.pipeline.base import Pipeline
 from shufcache.pipeline.epochs import Clock
-from shufcache.pipeline.ops import Indexed, Op, Pipeline, Running, When
+from shufcache.pipeline.iterator import PassIterator
+from shufcache.pipeline.ops import Indexed, Op, When
 from shufcache.pipeline.steps import Step, step
 
 if TYPE_CHECKING:
     import os
 
     from shufcache.cache import Cache
+
+T = TypeVar("T")
 
 
 class Stream(Pipeline):
@@ -24,12 +41,8 @@ class Stream(Pipeline):
     A method that is typed to return `Self` gives a Dataset on any Dataset, a Cache too, and else a Stream.
     """
 
-    def __init__(
-        self, op: Op, call: Step, inputs: Sequence["Stream"] = (), clocks: Sequence[Clock] | None = None
-    ) -> None:
-        self._op, self._step, self._inputs = op, call, tuple(inputs)
-        inherited = tuple(dict.fromkeys(clock for parent in inputs for clock in parent._clocks))
-        self._clocks: tuple[Clock, ...] = tuple(clocks or inherited or [Clock()])
+    _inputs: tuple["Stream", ...]
+    _cuts: frozenset[str] = frozenset()  # which of take and skip have been called on this very object
 
     def _then(self, call: Step, indexed: Callable[..., Op], sequential: Callable[..., Op], *args: Any) -> Self:
         """The next step, of this one's kind. It reads by position if this one can."""
@@ -39,28 +52,29 @@ class Stream(Pipeline):
     def _like(self, op: Op, call: Step, clocks: Sequence[Clock] | None = None) -> Self:
         return (Dataset if isinstance(self, Dataset) else Stream)(op, call, [self], clocks)  # type: ignore[return-value]
 
-    def _lineage(self) -> Iterator["Stream"]:
-        """Every step of the pipeline, sources first."""
-        for parent in self._inputs:
-            yield from parent._lineage()
-        yield self
+    def _joined(self, name: str, join: Callable[..., Op], others: Sequence["Stream"]) -> Any:
+        inputs = [self, *others]
+        for other in others:
+            if not isinstance(other, Stream):
+                raise TypeError(f"{name}() takes Streams, not {type(other).__name__}. Wrap it with from_sequence().")
+        kind = Dataset if all(isinstance(each, Dataset) for each in inputs) else Stream
+        return kind(join(*(each._op for each in inputs)), step(name), inputs)
 
-    def _outline(self) -> str | None:
-        """This step as the manifest of a cache built from it records it. A user's own source says nothing."""
-        return self._step.outline() if self._inputs else None
+    @property
+    def inputs(self) -> tuple["Stream", ...]:
+        """The Streams that this one was made from."""
+        return self._inputs
 
-    def __repr__(self) -> str:
-        return f"{self._inputs[0]!r}.{self._step}" if self._inputs else str(self._step)
+    @property
+    def cardinality(self) -> int | float | None:
+        """The number of elements in a pass: an int, `math.inf`, or None if it is not known."""
+        return self._op.cardinality
 
-    def __iter__(self) -> Iterator[Any]:
-        running = Running()
-        try:
-            yield from self._op.elements(When(epochs.begin(self._clocks), 0, running))
-        finally:
-            running.close()
+    def __iter__(self) -> PassIterator:
+        return PassIterator(self)
 
     def _not_indexable(self) -> NotIndexableError:
-        culprit = next(stream for stream in self._lineage() if not isinstance(stream, Dataset))
+        culprit = next(each for each in self._lineage() if not isinstance(each, Dataset))
         return NotIndexableError(
             f"This is a Stream, with no length or positions: {culprit._step.name}() has no random access. "
             "Store it with .cache(path).adapt() to get a Dataset."
@@ -72,9 +86,11 @@ class Stream(Pipeline):
     def __len__(self) -> int:
         raise self._not_indexable()
 
-    def at(self, position: SupportsIndex) -> Any:
-        """Only a Dataset has positions: this raises NotIndexableError."""
+    def _needs_dataset(self, *args: Any, **kwargs: Any) -> Any:
+        """Only a Dataset can do this: on any other Stream it raises NotIndexableError."""
         raise self._not_indexable()
+
+    at = split = select = where = sample = bucket_batch = _needs_dataset
 
     def __getitem__(self, position: SupportsIndex) -> Any:
         return self.at(position)
@@ -82,7 +98,7 @@ class Stream(Pipeline):
     def epoch(self, epoch: int) -> Self:
         """A view that is fixed at one epoch, and moves no count.
 
-        >>> data = from_sequence(range(5)).shuffle()
+        >>> data = sc.from_sequence(range(5)).shuffle()
         >>> list(data.epoch(1)) == list(data.epoch(1))
         True
         """
@@ -93,7 +109,7 @@ class Stream(Pipeline):
     def set_epoch(self, epoch: int) -> None:
         """Make `epoch` the next pass's epoch, and the one that `at` reads, for every view of the same sources.
 
-        >>> data = from_sequence(range(5)).shuffle()
+        >>> data = sc.from_sequence(range(5)).shuffle()
         >>> data.set_epoch(3)
         >>> list(data) == list(data.epoch(3))
         True
@@ -105,7 +121,7 @@ class Stream(Pipeline):
     def unshuffled(self) -> Self:
         """The view with every shuffle turned off. Its positions are the record numbers.
 
-        >>> list(from_sequence(range(5)).shuffle().unshuffled())
+        >>> list(sc.from_sequence(range(5)).shuffle().unshuffled())
         [0, 1, 2, 3, 4]
         """
         return self._like(self._op.unshuffled(), step("unshuffled"))
@@ -113,7 +129,7 @@ class Stream(Pipeline):
     def shuffle(self, buffer_size: int | None = None, *, seed: int = 0, reshuffle_each_iteration: bool = True) -> Self:
         """Shuffle a Dataset fully, whatever `buffer_size` is, or a Stream through a buffer of that size.
 
-        >>> sorted(from_sequence(range(5)).shuffle(seed=7))
+        >>> sorted(sc.from_sequence(range(5)).shuffle(seed=7))
         [0, 1, 2, 3, 4]
         """
         seed, reshuffle = check.seed(seed), check.flag("reshuffle_each_iteration", reshuffle_each_iteration)
@@ -136,7 +152,7 @@ class Stream(Pipeline):
     def batch(self, size: int, *, drop_remainder: bool = False, collate: batching.Collate | None = None) -> Self:
         """Group elements, stacking arrays and numbers field by field, or passing each list to `collate`.
 
-        >>> list(from_sequence([{"y": 1}, {"y": 2}, {"y": 3}]).batch(2))
+        >>> list(sc.from_sequence([{"y": 1}, {"y": 2}, {"y": 3}]).batch(2))
         [{'y': array([1, 2])}, {'y': array([3])}]
         """
         size, drop = check.integer("size", size, 1), check.flag("drop_remainder", drop_remainder)
@@ -161,7 +177,7 @@ class Stream(Pipeline):
     ) -> Self:
         """As `batch`, but pad each array to the longest in its batch, or to `padded_shapes`.
 
-        >>> from_sequence([[1, 2, 3], [4]]).padded_batch(2, padding_values=-1).at(0).tolist()
+        >>> sc.from_sequence([[1, 2, 3], [4]]).padded_batch(2, padding_values=-1).at(0).tolist()
         [[1, 2, 3], [4, -1, -1]]
         """
         size, drop = check.integer("size", size, 1), check.flag("drop_remainder", drop_remainder)
@@ -185,7 +201,7 @@ class Stream(Pipeline):
         With a `seed`, `fn(record, rng)` also gets a NumPy generator, new for each record and epoch.
         With `on_error="skip"`, records for which `fn` raises are reported and left out, which gives a Stream.
 
-        >>> list(from_sequence([1, 2, 3]).map(lambda x: 2 * x, workers=2))
+        >>> list(sc.from_sequence([1, 2, 3]).map(lambda x: 2 * x, workers=2))
         [2, 4, 6]
         """
         check.function("fn", fn)
@@ -204,7 +220,7 @@ class Stream(Pipeline):
     def filter(self, predicate: Callable[[Any], object]) -> "Stream":
         """Keep the elements for which `predicate` is true.
 
-        >>> list(from_sequence(range(5)).filter(lambda x: x % 2))
+        >>> list(sc.from_sequence(range(5)).filter(lambda x: x % 2))
         [1, 3]
         """
         check.function("predicate", predicate)
@@ -213,16 +229,138 @@ class Stream(Pipeline):
     def flat_map(self, fn: Callable[[Any], Iterable[Any]]) -> "Stream":
         """Replace each element with the items of `fn(element)`.
 
-        >>> list(from_sequence([2, 3]).flat_map(range))
+        >>> list(sc.from_sequence([2, 3]).flat_map(range))
         [0, 1, 0, 1, 2]
         """
         check.function("fn", fn)
         return Stream(mapping.FlatMap(self._op, fn), step("flat_map", fn=fn), [self])
 
+    def interleave(
+        self, fn: Callable[[Any], Iterable[Any]], cycle_length: int, block_length: int = 1, *, workers: int = 0
+    ) -> "Stream":
+        """As `flat_map`, but take `block_length` items in turn from `cycle_length` groups. Threads keep the order.
+
+        >>> list(sc.from_sequence([0, 10]).interleave(lambda n: range(n, n + 3), 2))
+        [0, 10, 1, 11, 2, 12]
+        """
+        check.function("fn", fn)
+        cycle, block = check.integer("cycle_length", cycle_length, 1), check.integer("block_length", block_length, 1)
+        workers = check.integer("workers", workers, 0, 4096)
+        call = step("interleave", {"workers": 0}, fn=fn, cycle_length=cycle, block_length=block, workers=workers)
+        return Stream(interleaving.Interleave(self._op, fn, cycle, block, workers), call, [self])
+
+    def unbatch(self) -> "Stream":
+        """Split each element along its first axis, field by field.
+
+        >>> list(sc.from_sequence([{"name": ["a", "b"]}]).unbatch())
+        [{'name': 'a'}, {'name': 'b'}]
+        """
+        return Stream(mapping.FlatMap(self._op, batching.uncollate, "unbatch()"), step("unbatch"), [self])
+
+    def take(self, count: int) -> Self:
+        """The first `count` elements of each pass.
+
+        >>> list(sc.from_sequence(range(5)).take(2))
+        [0, 1]
+        """
+        count = check.integer("count", count)
+        return self._cut(step("take", count=count), 0, count)
+
+    def skip(self, count: int) -> Self:
+        """All but the first `count` elements of each pass.
+
+        >>> list(sc.from_sequence(range(5)).skip(2))
+        [2, 3, 4]
+        """
+        count = check.integer("count", count)
+        return self._cut(step("skip", count=count), count, None)
+
+    def _cut(self, call: Step, start: int, limit: int | None) -> Self:
+        if self._cuts and call.name not in self._cuts and self._op.varies:
+            warnings.warn(
+                "take() and skip() of the same reshuffling data hold other records in each epoch, so a validation "
+                "set made this way leaks into training. Use split() for parts that stay apart.",
+                stacklevel=3,
+            )
+        self._cuts |= {call.name}
+        return self._then(call, slicing.Slice, slicing.SliceStream, start, limit)
+
+    def shard(self, num_shards: int, index: int, *, remainder: Literal["keep", "drop", "pad"] = "keep") -> Self:
+        """The elements at positions `index::num_shards`. With "drop" or "pad", all shards are equally long.
+
+        >>> list(sc.from_sequence(range(5)).shard(2, 1, remainder="pad"))
+        [1, 3, 0]
+        """
+        shards = check.integer("num_shards", num_shards, 1)
+        index = check.integer("index", index, 0, shards - 1)
+        check.choice("remainder", remainder, ("keep", "drop", "pad"))
+        call = step("shard", {"remainder": "keep"}, num_shards=shards, index=index, remainder=remainder)
+        return self._then(call, slicing.Shard, slicing.ShardStream, shards, index, remainder)
+
+    def repeat(self, count: int | None = None) -> Self:
+        """`count` rounds in each pass, each shuffled anew. With no count: an endless Stream.
+
+        >>> list(sc.from_sequence([1, 2]).repeat().take(5))
+        [1, 2, 1, 2, 1]
+        """
+        count = None if count is None else check.integer("count", count)
+        made = self._then(step("repeat", {"count": None}, count=count), slicing.Repeat, slicing.RepeatStream, count)
+        return Stream(made._op, made._step, [self]) if count is None else made  # type: ignore[return-value]
+
+    def concatenate(self, other: "Stream") -> Self:
+        """These elements, then those of `other`. It gives a Dataset if both are.
+
+        >>> list(sc.from_sequence([1]).concatenate(sc.from_sequence([2, 3])))
+        [1, 2, 3]
+        """
+        joined: Self = self._joined("concatenate", joining.concatenated, [other])
+        return joined
+
+    def zip(self, *others: "Stream") -> Self:
+        """Tuples of one element from each, up to the shortest. It gives a Dataset if all are.
+
+        >>> list(sc.from_sequence([1, 2, 3]).zip(sc.from_sequence(["a", "b"])))
+        [(1, 'a'), (2, 'b')]
+        """
+        joined: Self = self._joined("zip", joining.zipped, others)
+        return joined
+
+    def window(self, size: int, shift: int | None = None, stride: int = 1, drop_remainder: bool = False) -> Self:
+        """Datasets of `size` elements, `stride` apart. A new one starts every `shift` elements (by default, `size`).
+
+        >>> [list(window) for window in sc.from_sequence(range(5)).window(3, 2)]
+        [[0, 1, 2], [2, 3, 4], [4]]
+        """
+        shape = windows.Shape(
+            check.integer("size", size, 1),
+            check.integer("shift", size if shift is None else shift, 1),
+            check.integer("stride", stride, 1),
+            check.flag("drop_remainder", drop_remainder),
+        )
+        return self._then(step("window", **shape._asdict()), windows.Window, windows.WindowStream, shape, _window)
+
+    def prefetch(self, n: int = 2) -> Self:
+        """Make up to `n` elements ahead, on a thread.
+
+        >>> list(sc.from_sequence(range(3)).prefetch())
+        [0, 1, 2]
+        """
+        n = check.integer("n", n, 1)
+        return self._then(step("prefetch", n=n), prefetching.Prefetch, prefetching.PrefetchStream, n)
+
+    def apply(self, fn: Callable[[Self], T]) -> T:
+        """`fn(self)`, so that a chain of calls can go on through a function of your own.
+
+        >>> sc.from_sequence(range(4)).apply(sum)
+        6
+        """
+        check.function("fn", fn)
+        return fn(self)
+
     def cache(self, path: "str | os.PathLike[str] | None" = None, **options: Any) -> "Cache":
         """The same as `shufcache.cache(self, path, **options)`.
 
-        >>> len(from_iterable(range(5)).cache().adapt())
+        >>> len(sc.from_iterable(range(5)).cache().adapt())
         5
         """
         from shufcache.cache import cache
@@ -245,7 +383,7 @@ class Dataset(Stream):
     def at(self, position: SupportsIndex) -> Any:
         """The element at a position of epoch 0, or of the fixed or set epoch. `data[position]` is the same.
 
-        >>> from_sequence(["a", "b", "c"]).at(-1)
+        >>> sc.from_sequence(["a", "b", "c"]).at(-1)
         'c'
         """
         try:
@@ -259,32 +397,78 @@ class Dataset(Stream):
             raise IndexError(f"Position {index} is out of range for {length} elements.")
         return self._op.at(index % length, 0, When(epochs.indexed_epoch(self._clocks)))
 
+    def split(self, fractions: Iterable[float], *, seed: int = 0) -> tuple["Dataset", ...]:
+        """Random parts that share no record and never change. Each is shuffled as this one is, and counts on its own.
 
-def from_iterable(source: Iterable[Any] | Callable[[], Iterable[Any]], /) -> Stream:
-    """A Stream over an iterable, or over what a function of no arguments returns on each pass.
-
-    >>> list(from_iterable(lambda: (n * n for n in range(4))))
-    [0, 1, 4, 9]
-    """
-    roots.refuse_misleading(source)
-    if not (roots.can_iterate(source) or callable(source)):
-        raise TypeError(f"A source is an iterable or a function that returns one, not {type(source).__name__}.")
-    if isinstance(source, Stream):
-        return Stream(source._op, step("from_iterable"), [source])
-    return Stream(roots.FromIterable(source), step("from_iterable", source=source))
-
-
-def from_sequence(sequence: Any) -> Dataset:
-    """A Dataset over anything that has `len()` and takes an integer in `[]`.
-
-    >>> len(from_sequence(range(10**12)).shuffle())
-    1000000000000
-    """
-    roots.refuse_misleading(sequence)
-    if isinstance(sequence, Dataset):
-        return sequence
-    if not roots.can_index(sequence) or isinstance(sequence, Stream):
-        raise TypeError(
-            f"from_sequence() needs len() and [], which {type(sequence).__name__} lacks. Use from_iterable()."
+        >>> [len(part) for part in sc.from_sequence(range(10)).split([0.8, 0.2])]
+        [8, 2]
+        """
+        shares, seed = subsets.checked_fractions(fractions), check.seed(seed)
+        base, shuffles = self._op.beneath()
+        return tuple(
+            self._like(
+                shuffling.reshuffled(part, shuffles),
+                step("split", fractions=shares, seed=seed, part=number),
+                epochs.apart(self._clocks),
+            )
+            for number, part in enumerate(subsets.split(base, shares, seed))
         )
-    return Dataset(roots.FromSequence(sequence), step("from_sequence", source=sequence))
+
+    def select(self, numbers: Iterable[int]) -> "Dataset":
+        """The records with these numbers, which are positions of `unshuffled()`, shuffled as this Dataset is.
+
+        >>> list(sc.from_sequence(["a", "b", "c"]).select([2, 0]))
+        ['c', 'a']
+        """
+        base, shuffles = self._op.beneath()
+        members = subsets.checked_members(numbers, base.length)
+        return self._like(
+            shuffling.reshuffled(subsets.Select(base, members), shuffles), step("select", numbers=members)
+        )
+
+    def where(self, predicate: Callable[[Any], object]) -> "Dataset":
+        """As `filter`, but it reads every record once, now, and so keeps a length and random access.
+
+        >>> len(sc.from_sequence(range(10)).where(lambda n: n % 3 == 0))
+        4
+        """
+        check.function("predicate", predicate)
+        base, shuffles = self._op.beneath()
+        members = subsets.matching(base, predicate)
+        call = step("where", predicate=predicate, found=members)
+        return self._like(shuffling.reshuffled(subsets.Select(base, members), shuffles), call)
+
+    def sample(self, weights: Iterable[float], count: int | None = None, *, seed: int = 0) -> "Dataset":
+        """`count` draws with replacement (by default `len(self)`), new each epoch, by a weight for each record number.
+
+        >>> list(sc.from_sequence(["a", "b"]).sample([0, 1], 3))
+        ['b', 'b', 'b']
+        """
+        base, _ = self._op.beneath()
+        count, seed = base.length if count is None else check.integer("count", count, 1), check.seed(seed)
+        bounds = subsets.checked_bounds(weights, base.length)
+        return self._like(
+            subsets.Sample(base, bounds, count, seed), step("sample", weights=bounds, count=count, seed=seed)
+        )
+
+    def bucket_batch(
+        self, length_fn: Callable[[Any], int], size: int | None = None, *, max_tokens: int | None = None, seed: int = 0
+    ) -> "Dataset":
+        """Padded batches of like length, in shuffled order: at most `size` records, and `max_tokens` with padding.
+
+        >>> sorted(batch.tolist() for batch in sc.from_sequence([[1], [2, 2], [3], [4, 4]]).bucket_batch(len, 2))
+        [[[1], [3]], [[2, 2], [4, 4]]]
+        """
+        check.function("length_fn", length_fn)
+        size = None if size is None else check.integer("size", size, 1)
+        tokens = None if max_tokens is None else check.integer("max_tokens", max_tokens, 1)
+        if size is None and tokens is None:
+            raise ValueError("bucket_batch() needs size, max_tokens or both.")
+        seed = check.seed(seed)
+        op = buckets.bucketed(self._op.beneath()[0], length_fn, size, tokens, seed)
+        call = step("bucket_batch", length_fn=length_fn, size=size, max_tokens=tokens, seed=seed, found=op.members)
+        return self._like(shuffling.Shuffle(op, seed, reshuffle=True), call)
+
+
+def _window(op: Indexed) -> Dataset:
+    return Dataset(op, step("window"))

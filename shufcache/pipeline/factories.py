@@ -1,0 +1,66 @@
+"""The functions that start a pipeline."""
+
+import glob
+import os
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from shufcache.pipeline import roots
+from shufcache.pipeline.steps import step
+from shufcache.pipeline.stream import Dataset, Stream
+
+StrPath = str | os.PathLike[str]
+
+
+def from_iterable(source: Iterable[Any] | Callable[[], Iterable[Any]], /) -> Stream:
+    """A Stream over an iterable, or over what a function of no arguments returns on each pass.
+
+    >>> list(from_iterable(lambda: (n * n for n in range(4))))
+    [0, 1, 4, 9]
+    """
+    roots.refuse_misleading(source)
+    if not (roots.can_iterate(source) or callable(source)):
+        raise TypeError(f"A source is an iterable or a function that returns one, not {type(source).__name__}.")
+    if isinstance(source, Stream):
+        return Stream(source._op, step("from_iterable"), [source])
+    return Stream(roots.FromIterable(source), step("from_iterable", source=source))
+
+
+def from_sequence(sequence: Any) -> Dataset:
+    """A Dataset over anything that has `len()` and takes an integer in `[]`.
+
+    >>> len(from_sequence(range(10**12)).shuffle())
+    1000000000000
+    """
+    roots.refuse_misleading(sequence)
+    if isinstance(sequence, Dataset):
+        return sequence
+    if not roots.can_index(sequence) or isinstance(sequence, Stream):
+        raise TypeError(
+            f"from_sequence() needs len() and [], which {type(sequence).__name__} lacks. Use from_iterable()."
+        )
+    return Dataset(roots.FromSequence(sequence), step("from_sequence", source=sequence))
+
+
+def list_files(patterns: StrPath | Iterable[StrPath]) -> Dataset:
+    """A Dataset of the paths of the files that match any of the patterns, sorted. `**` matches any depth.
+
+    >>> [os.path.basename(path) for path in list_files(os.path.dirname(__file__) + "/fact*.py")]
+    ['factories.py']
+    """
+    given = list(patterns) if isinstance(patterns, Iterable) and not isinstance(patterns, str | bytes) else [patterns]
+    if not all(isinstance(pattern, str | os.PathLike) for pattern in given):
+        raise TypeError(f"patterns must be a path, a glob or a list of them, not {patterns!r}.")
+    if not given:
+        raise ValueError("list_files() needs at least one pattern.")
+    texts = [os.path.expanduser(os.fsdecode(pattern)) for pattern in given]
+    paths = sorted({path for text in texts for path in _matches(text)})
+    return Dataset(roots.Files(tuple(paths)), step("list_files", patterns=texts))
+
+
+def _matches(pattern: str) -> list[str]:
+    found = [pattern] if os.path.isfile(pattern) else glob.glob(pattern, recursive=True)
+    if files := [os.path.normpath(path) if os.pardir not in path else path for path in found if os.path.isfile(path)]:
+        return files
+    hint = f" For the files in that folder, use {os.path.join(pattern, '*')!r}." if os.path.isdir(pattern) else ""
+    raise FileNotFoundError(f"No file matches {pattern!r}.{hint}")
