@@ -41,7 +41,7 @@ def collate(values: list[Any], padding: Padding | None = None, field: str = ROOT
     extras = kinds.extra_names(values[0], fields)
     if differing := {kinds.extra_names(value, fields) for value in values} - {extras}:
         raise _mismatch(field, "attributes", extras, differing.pop())
-    columns = ([getattr(value, name) for value in values] for name in fields + extras)
+    columns = zip(*(kinds.take_apart(value, fields, extras) for value in values), strict=True)
     return kinds.assemble(cls, fields, extras, _members(columns, fields + extras, "{}.{}", padding, field))
 
 
@@ -140,13 +140,17 @@ def _largest(shapes: set[tuple[int, ...]], padding: Padding | None, field: str) 
     return tuple(map(max, zip(*shapes, strict=True)))
 
 
+def _common(dtypes: set[np.dtype[Any]], field: str) -> np.dtype[Any]:
+    try:
+        return next(iter(dtypes)) if len(dtypes) == 1 else np.result_type(*dtypes)
+    except (TypeError, OverflowError):
+        raise _mismatch(field, "dtypes", *sorted(map(str, dtypes))) from None
+
+
 def _stack(arrays: list[NDArray[Any]], padding: Padding | None, field: str) -> NDArray[Any]:
     shapes, dtypes = {array.shape for array in arrays}, {array.dtype for array in arrays}
     largest = (len(arrays), *_largest(shapes, padding, field))
-    try:
-        dtype = arrays[0].dtype if len(dtypes) == 1 else np.result_type(*dtypes)
-    except TypeError:
-        raise _mismatch(field, "dtypes", *sorted(map(str, dtypes))) from None
+    dtype = _common(dtypes, field)
     if padding and (len(shapes) > 1 or padding.shape(largest, field) != largest):
         batch = padding.allocate(largest, dtype, field)
     elif len(dtypes) == 1 and not dtype.hasobject:
@@ -161,13 +165,25 @@ def _stack(arrays: list[NDArray[Any]], padding: Padding | None, field: str) -> N
 
 def _stack_tensors(tensors: list[Any], padding: Padding | None, field: str) -> Any:
     torch = sys.modules["torch"]
-    shapes = {tuple(tensor.shape) for tensor in tensors}
+    shapes, dtypes = {tuple(tensor.shape) for tensor in tensors}, {tensor.dtype for tensor in tensors}
+    dtype = tensors[0].dtype
+    if len(dtypes) > 1:  # by NumPy's rules, since torch's would round an int64 to float32
+        dtype = getattr(torch, _common(set(map(_numpy_dtype, dtypes)), field).name)
+        tensors = [tensor.to(dtype) for tensor in tensors]
     largest = (len(tensors), *_largest(shapes, padding, field))
     if padding is None or (len(shapes) == 1 and padding.shape(largest, field) == largest):
         return torch.stack(tensors)
-    dtype = torch.cat([tensors[0].new_empty(0, dtype=dtype) for dtype in {t.dtype for t in tensors}]).dtype
-    as_numpy = np.dtype(float) if dtype.is_floating_point else torch.empty(0, dtype=dtype).numpy().dtype
-    batch = tensors[0].new_full(padding.shape(largest, field), padding.filler(as_numpy, field).item(), dtype=dtype)
+    batch = tensors[0].new_empty(padding.shape(largest, field))
+    batch[...] = torch.from_numpy(padding.filler(_numpy_dtype(dtype), field))
     for row, tensor in enumerate(tensors):
         batch[(row, *map(slice, tensor.shape))] = tensor
     return batch
+
+
+def _numpy_dtype(dtype: Any) -> np.dtype[Any]:
+    """NumPy's dtype for one of torch's. Where it has none, as for bfloat16, one that holds every value."""
+    try:
+        found: np.dtype[Any] = sys.modules["torch"].empty(0, dtype=dtype, device="cpu").numpy().dtype
+    except TypeError:
+        return np.dtype(np.complex64 if dtype.is_complex else np.float32)
+    return found

@@ -1,9 +1,11 @@
 """What counts as nesting and what as a tensor: the answers that storing and batching must share."""
 
 import dataclasses
+import enum
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
+from types import MemberDescriptorType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,13 +46,20 @@ def foreign_to_numpy(tensor: Any) -> Any:
 
 
 def is_named_tuple(cls: type) -> bool:
-    return issubclass(cls, tuple) and isinstance(getattr(cls, "_fields", None), tuple)
+    return issubclass(cls, tuple) and isinstance(getattr(cls, "_fields", None), tuple) and not _is_other(cls)
 
 
 def is_dataclass(cls: type) -> bool:
-    """A dataclass whose attributes are all of its state."""
-    natives = (base for base in cls.__mro__[:-1] if base.__module__ == "builtins")
-    return dataclasses.is_dataclass(cls) and not issubclass(cls, Mapping) and not any(natives)
+    """A dataclass whose fields and `__dict__` are all of its state."""
+    if not dataclasses.is_dataclass(cls) or _is_other(cls):
+        return False
+    bases = cls.__mro__[:-1]
+    slots = {name for base in bases for name, item in vars(base).items() if type(item) is MemberDescriptorType}
+    return slots <= set(field_names(cls)) and all(base.__module__ != "builtins" for base in bases)
+
+
+def _is_other(cls: type) -> bool:
+    return issubclass(cls, Mapping | enum.Enum)
 
 
 def field_names(cls: Any) -> tuple[str, ...]:
@@ -58,7 +67,7 @@ def field_names(cls: Any) -> tuple[str, ...]:
 
 
 def extra_names(instance: Any, fields: Sequence[str]) -> tuple[str, ...]:
-    """A dataclass's attributes beyond its fields, such as those that `__post_init__` sets."""
+    """An instance's attributes beyond its fields, such as those that `__post_init__` sets."""
     return tuple(
         name
         for name in getattr(instance, "__dict__", ())
@@ -68,13 +77,20 @@ def extra_names(instance: Any, fields: Sequence[str]) -> tuple[str, ...]:
     )
 
 
+def take_apart(instance: Any, fields: tuple[str, ...], extras: tuple[str, ...]) -> tuple[Any, ...]:
+    """The values of a named tuple or a dataclass. `assemble` is the way back."""
+    values = instance if isinstance(instance, tuple) else [getattr(instance, name) for name in fields]
+    return (*values, *[vars(instance)[name] for name in extras])
+
+
 def assemble(cls: Any, fields: Sequence[str], extras: Sequence[str], values: Sequence[Any]) -> Any:
     """Make a named tuple or a dataclass from its values, without running its constructor."""
     if issubclass(cls, tuple):
-        return tuple.__new__(cls, values)
-    instance = object.__new__(cls)
-    for name, value in zip(fields, values, strict=False):
-        object.__setattr__(instance, name, value)
+        instance = tuple.__new__(cls, values[: len(fields)])
+    else:
+        instance = object.__new__(cls)
+        for name, value in zip(fields, values, strict=False):
+            object.__setattr__(instance, name, value)
     if extras:
         vars(instance).update(zip(extras, values[len(fields) :], strict=True))
     return instance

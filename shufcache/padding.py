@@ -38,13 +38,14 @@ class Padding(NamedTuple):
         return (largest[0], *map(max, asked, needed))
 
     def filler(self, dtype: np.dtype[Any], field: str) -> NDArray[Any]:
-        """The padding value as this dtype. Refuses a value that the conversion would change."""
+        """The padding value as this dtype. Floats may round and text may be longer; any other change is refused."""
         if self.values is None or (type(self.values) is int and self.values == 0):
             return np.zeros((), dtype)
         try:
-            filler = np.array(self.values, dtype)
+            with np.errstate(over="raise", invalid="raise"):
+                filler = np.array(self.values, dtype.kind if dtype.kind in "SU" else dtype)
             exact = filler.ndim == 0 and (dtype.kind not in "biuSU" or bool(filler.item() == self.values))
-        except (OverflowError, TypeError, ValueError):
+        except (ArithmeticError, TypeError, ValueError):
             exact = False
         if not exact:
             raise ValueError(
@@ -56,7 +57,10 @@ class Padding(NamedTuple):
     def allocate(self, largest: tuple[int, ...], dtype: np.dtype[Any], field: str) -> NDArray[Any]:
         """A batch that holds only padding."""
         shape = self.shape(largest, field)
-        return np.full(shape, self.filler(dtype, field), dtype) if len(shape) > 1 else np.empty(shape, dtype)
+        if len(shape) == 1:
+            return np.empty(shape, dtype)
+        filler = self.filler(dtype, field)
+        return np.full(shape, filler, filler.dtype if filler.itemsize > dtype.itemsize else dtype)
 
 
 def _split(given: Any, keys: Sequence[Any], argument: str, field: str) -> list[Any]:

@@ -20,6 +20,9 @@ Lower = Callable[[Any], Lowered]
 MAX_RECORD_BYTES = 1 << 31
 MAX_NESTING = 100
 MAX_RANK = 64
+# Two kinds of array take more memory than they take bytes in a body. These bound what a body can ask for.
+MAX_HOLLOW_ITEMS = 1 << 20  # of a dtype that has no bytes
+MAX_STRUCT_SPREAD = 256  # a structured dtype with objects: its size, gaps included, over that of its fields
 CRC_BYTES = 4
 INDEX_ENTRY = np.dtype([("offset", "<u8"), ("size", "<u4")])
 
@@ -68,6 +71,9 @@ class Cursor:
         if self._at > len(self._data):
             raise malformed()
         return self._data[start : self._at]
+
+    def rest(self) -> bytes:
+        return bytes(self.take(self.remaining))
 
     def varint(self) -> int:
         value = 0

@@ -72,7 +72,7 @@ def remember(cls: type) -> tuple[str, str]:
 def find(kind: str, module: str, qualname: str, fields: tuple[str, ...] | None = None) -> Any:
     """The loaded class of this kind, name and fields."""
     namesake = None
-    for cls in _candidates(module, qualname):
+    for cls in _candidates(module, qualname, _IS_KIND[kind]):
         if isinstance(cls, type) and _IS_KIND[kind](cls):
             if fields is None or kinds.field_names(cls) == fields:
                 return cls
@@ -89,14 +89,14 @@ def find(kind: str, module: str, qualname: str, fields: tuple[str, ...] | None =
     )
 
 
-def _candidates(module: str, qualname: str) -> Iterator[Any]:
+def _candidates(module: str, qualname: str, is_kind: Callable[[type], bool]) -> Iterator[Any]:
     found: Any = sys.modules.get(module)
     for name in qualname.split("."):
         found = getattr(found, "__dict__", {}).get(name)  # not getattr(found, name), which may import lazily
     if isinstance(found, type) and found.__qualname__ == qualname:
         yield found
     yield _last_written.get((module, qualname))
-    namesakes = [cls for cls in _all_classes() if cls.__qualname__ == qualname]
+    namesakes = [cls for cls in _all_classes() if cls.__qualname__ == qualname and is_kind(cls)]
     yield from (cls for cls in reversed(namesakes) if name_of(cls)[0] == module)
     # A script is `__main__` when it is run, and has its own name when another script imports it.
     moved = [cls for cls in namesakes if _MAIN in (module, name_of(cls)[0])]

@@ -46,7 +46,9 @@ class Decoder:
         if (number := cursor.varint()) > count:
             raise malformed()
         if number:
-            plan, layout = self.plan, first + number - 1
-        else:
-            plan, layout = kernel.compile((layouts.parse(cursor.blob()),), _NO_PARTS), 0
-        return kernel.parse(plan, layout, bytes(cursor.take(cursor.remaining)))
+            return kernel.parse(self.plan, first + number - 1, cursor.rest())
+        return decode_alone(cursor.blob(), cursor.rest())
+
+
+def decode_alone(layout: bytes | memoryview, values: bytes) -> Any:
+    return kernel.parse(kernel.compile((layouts.parse(layout),), _NO_PARTS), 0, values)

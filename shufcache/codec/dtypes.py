@@ -1,5 +1,6 @@
 """NumPy dtypes as tags: msgpack descriptions that restore them exactly."""
 
+import re
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -11,6 +12,8 @@ from shufcache._native.types import malformed
 from shufcache.errors import UnsupportedTypeError
 
 _MAX_CACHED = 4096  # text dtypes come in every length
+# Only what `dtype.str` gives. NumPy's parser takes much more, and divides by zero on some of it.
+_PLAIN = re.compile(r"[<>|](O|[biufcSUV][0-9]+|[mM]8(\[([1-9][0-9]*)?[A-Za-z]+\])?)")
 
 
 def library(name: str, purpose: str) -> ModuleType:
@@ -36,15 +39,15 @@ def unpack(tag: bytes | memoryview) -> Any:
 def describe(dtype: np.dtype[Any]) -> Any:
     if dtype.subdtype:
         return ["subarray", describe(dtype.subdtype[0]), dtype.subdtype[1]]
-    if dtype.names is not None:
+    if dtype.names is not None and dtype.kind == "V":
         fields: Any = dtype.fields
         members = [[name, describe(fields[name][0]), *fields[name][1:]] for name in dtype.names]
         return ["struct", members, dtype.itemsize, dtype.isalignedstruct]
     if dtype.type.__module__.partition(".")[0] == "ml_dtypes" and dtype.isnative:
         return ["ml_dtypes", dtype.name]
-    if dtype.isbuiltin != 2 and type(dtype).__module__ == "numpy.dtypes":
+    if dtype.names is None and dtype.isbuiltin != 2 and type(dtype).__module__ == "numpy.dtypes":
         return dtype.str
-    raise UnsupportedTypeError(f"the dtype {dtype} is neither NumPy's nor ml_dtypes'; convert it with astype()")
+    raise UnsupportedTypeError(f"the dtype {dtype} is not supported; convert it with astype()")
 
 
 def restore(description: Any) -> np.dtype[Any]:
@@ -58,7 +61,7 @@ def restore(description: Any) -> np.dtype[Any]:
 
 def _restore(description: Any) -> np.dtype[Any]:
     match description:
-        case str() if description[0] in "<>|" and description[1] in "biufcmMSUVO" and "," not in description:
+        case str() if _PLAIN.fullmatch(description):
             return np.dtype(description)
         case ("subarray", base, shape):
             return np.dtype((_restore(base), shape))

@@ -10,7 +10,8 @@ from shufcache import kinds
 from shufcache._native import kernel
 from shufcache._native.types import MAX_NESTING, Lower, Lowered
 from shufcache.codec import dtypes, layouts, lowering
-from shufcache.errors import UnsupportedTypeError
+from shufcache.codec.decoder import decode_alone
+from shufcache.errors import CorruptCacheError, UnsupportedTypeError
 
 _Trail = list[tuple[Any, int]]
 _LONGEST_PATH = 200
@@ -30,8 +31,12 @@ class Encoder:
 
     def encode(self, record: object, number: int) -> bytes:
         trail: _Trail = []
+        known = len(self._table)
         try:
-            return kernel.encode(record, self._table, self._dtypes, self._lower, trail)
+            body = kernel.encode(record, self._table, self._dtypes, self._lower, trail)
+            if len(self._table) > known:
+                self._read_back(body)
+            return body
         except Exception as error:
             trail.reverse()
             where = f"Cannot store record {number}" + (f", at {_path(trail)}" if trail else "")
@@ -40,9 +45,27 @@ class Encoder:
             if error.args or not isinstance(error, OverflowError | RecursionError):
                 error.add_note(f"{where}.")  # from the user's own code: the limits are raised bare
                 raise
-            if isinstance(error, OverflowError):
-                raise ValueError(f"{where}: a record may take 2 GiB at most. Split it into several.") from None
-            raise ValueError(f"Cannot store record {number}: {_too_deep(trail)}") from None
+            if cycle := _cycle(trail):  # a cycle runs into whichever limit comes first
+                reason = f"it is cyclic, since {cycle} contains itself. Break the cycle."
+            elif isinstance(error, OverflowError):
+                reason = f"at {_path(trail)} it passes 2 GiB, the most that a record may take. Split it into several."
+            else:
+                reason = f"it is nested more than {MAX_NESTING} levels deep, at {_path(trail)}. Flatten it."
+            raise ValueError(f"Cannot store record {number}: {reason}") from None
+
+    def _read_back(self, body: bytes) -> None:
+        """Decode the first record of a layout, so that a long pass does not end in a cache that cannot be read."""
+        layout, header = next(reversed(self._table.items()))
+        try:
+            decode_alone(layout, body[len(header) :])
+        except BaseException as error:
+            self._table.forget_last()
+            if isinstance(error, CorruptCacheError):
+                raise UnsupportedTypeError(
+                    f"it could not be rebuilt ({error.__cause__ or error}); "
+                    "convert it to plainer types, or teach its type with shufcache.register()"
+                ) from None
+            raise
 
     def _lower(self, value: object) -> Lowered:
         cls = type(value)
@@ -51,13 +74,13 @@ class Encoder:
         return self._lowerers[cls](value)
 
 
-def _too_deep(trail: _Trail) -> str:
+def _cycle(trail: _Trail) -> str | None:
     seen = set()
     for depth, (container, _) in enumerate(trail):
         if id(container) in seen:
-            return f"it is cyclic, since {_path(trail[:depth])} contains itself. Break the cycle."
+            return _path(trail[:depth])
         seen.add(id(container))
-    return f"it is nested more than {MAX_NESTING} levels deep, at {_path(trail)}. Flatten it."
+    return None
 
 
 def _path(trail: _Trail) -> str:

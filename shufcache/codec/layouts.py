@@ -35,6 +35,9 @@ class Table(dict[bytes, bytes]):
         header = self[layout] = varint(len(self) + 1)
         return header
 
+    def forget_last(self) -> None:
+        self._size -= len(self.popitem()[0])
+
 
 def parse(layout: bytes | memoryview) -> Tree:
     cursor = Cursor(layout)

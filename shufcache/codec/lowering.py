@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from shufcache import kinds
-from shufcache._native.types import MAX_RECORD_BYTES, Lower, Lowered
+from shufcache._native.types import MAX_HOLLOW_ITEMS, MAX_RECORD_BYTES, MAX_STRUCT_SPREAD, Lower, Lowered
 from shufcache.codec import classes, dtypes
 from shufcache.errors import UnsupportedTypeError
 
@@ -56,7 +56,6 @@ _SIMPLE: dict[type, tuple[str, Callable[[Any], tuple[Any, ...]]]] = {
     np.str_: ("str_", lambda value: (str.__getitem__(value, slice(None)),)),
     np.bytes_: ("bytes_", lambda value: (bytes.__getitem__(value, slice(None)),)),
     np.void: ("void", lambda value: (np.asarray(value),)),
-    np.ma.MaskedArray: ("masked", lambda value: (value.data, value.mask, value.fill_value)),
 }
 
 
@@ -71,18 +70,16 @@ def lowerer(cls: type) -> Lower:
         return _unusual_array
     if cls is np.memmap:
         return lambda value: (None, (np.asarray(value),), False)
+    if cls is np.ma.MaskedArray:
+        return _masked
     if issubclass(cls, enum.Enum):
-        name = classes.remember(cls)
-        if issubclass(cls, enum.Flag):
-            return lambda value: (_tag("flag", *name), (value.name, value.value), False)
-        return lambda value: (_tag("enum", *name), (value.name,), False)
+        return _enum_lowerer(cls)
     if issubclass(cls, Mapping):
         return lambda value: (None, (dict(value.items()),), False)
     if kinds.is_named_tuple(cls):
-        tag = _tag("namedtuple", *classes.remember(cls), kinds.field_names(cls))
-        return lambda value: (tag, tuple(value), True)
+        return _fields_lowerer("namedtuple", cls)
     if kinds.is_dataclass(cls):
-        return _dataclass_lowerer(cls)
+        return _fields_lowerer("dataclass", cls)
     return _library_lowerer(cls)
 
 
@@ -108,31 +105,50 @@ def _sized(value: Any, size: int, copy: Callable[[Any], Any]) -> Any:
     return copy(value)
 
 
-def _dataclass_lowerer(cls: type) -> Lower:
+def _enum_lowerer(cls: Any) -> Lower:
+    name = classes.remember(cls)
+
+    def lower(member: Any) -> Lowered:
+        if isinstance(member, enum.Flag):
+            return _tag("flag", *name), (member._name_, member._value_), False
+        if cls.__members__.get(member._name_) is not member:
+            raise UnsupportedTypeError(f"{cls.__qualname__} does not list this member; store its value instead")
+        return _tag("enum", *name), (member._name_,), False
+
+    return lower
+
+
+def _fields_lowerer(kind: str, cls: type) -> Lower:
     name, fields = classes.remember(cls), kinds.field_names(cls)
 
     def lower(value: Any) -> Lowered:
         extras = kinds.extra_names(value, fields)
         try:
-            parts = tuple([getattr(value, field) for field in fields + extras])
+            parts = kinds.take_apart(value, fields, extras)
         except AttributeError as error:
             raise UnsupportedTypeError(f"its field {error.name!r} is not set; give it a value") from None
-        return _tag("dataclass", *name, fields, extras), parts, True
+        return _tag(kind, *name, fields, extras), parts, True
 
     return lower
+
+
+def _masked(array: Any) -> Lowered:
+    # The default fill value need not fit the dtype, so it cannot be passed back to the constructor.
+    is_default = repr(array.fill_value) == repr(np.ma.array(array.data).fill_value)
+    return _tag("masked"), (array.data, array.mask, None if is_default else array.fill_value), True
 
 
 def _unusual_array(array: Any) -> Lowered:
     """An array whose items are not plain bytes."""
     shape, dtype = list(array.shape), array.dtype
     if dtype.itemsize == 0:
+        if array.size > MAX_HOLLOW_ITEMS:
+            raise UnsupportedTypeError(f"its {array.size} items of {dtype} hold nothing; store its shape instead")
         return dtypes.pack(["hollow", dtypes.describe(dtype)]), (shape,), False
     if dtype.names:
-        return (
-            dtypes.pack(["struct", dtypes.describe(dtype)]),
-            (shape, *(array[n] for n in dtype.names)),
-            False,
-        )
+        if dtype.itemsize > MAX_STRUCT_SPREAD * sum(dtype[name].itemsize for name in dtype.names):
+            raise UnsupportedTypeError("its dtype is nearly all gaps; use numpy.lib.recfunctions.repack_fields()")
+        return dtypes.pack(["struct", dtypes.describe(dtype)]), (shape, *(array[name] for name in dtype.names)), True
     items = _sized(array, array.size, lambda array: array.ravel().tolist())
     if dtype.kind == "T":
         missing = [dtype.na_object] if hasattr(dtype, "na_object") else []
@@ -157,7 +173,7 @@ def _tensor(tensor: Any) -> Lowered:
 
 def _image(image: Any) -> Lowered:
     pixels = _sized(image, image.width * image.height // 8, lambda image: image.tobytes())
-    palette = image.palette.mode if image.palette else ""
+    palette = image.palette.mode if image.palette and image.mode in ("P", "PA") else ""
     colours = bytes(image.getpalette(palette) or ()) if palette else b""
     info = {key: plain for key, value in image.info.items() if (plain := _plain(value)) is not NotImplemented}
     return _tag("image"), (image.mode, image.width, image.height, pixels, palette, colours, info), False

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from shufcache import kinds
-from shufcache._native.types import malformed
+from shufcache._native.types import MAX_HOLLOW_ITEMS, MAX_STRUCT_SPREAD, malformed
 from shufcache.codec import classes, dtypes
 from shufcache.errors import ShufcacheError, UnsupportedTypeError
 
@@ -41,9 +41,22 @@ def _zone(key: str) -> zoneinfo.ZoneInfo:
         raise UnsupportedTypeError(f"This cache holds the time zone {key!r}. Install tzdata to read it.") from None
 
 
+def _size(shape: list[Any]) -> int:
+    if not all(type(extent) is int and extent >= 0 for extent in shape):
+        raise malformed()
+    size: int = math.prod(shape)
+    return size
+
+
+def _objects(shape: list[int], items: list[Any]) -> Any:
+    if _size(shape) != len(items):
+        raise malformed()
+    return np.fromiter(items, object, len(items)).reshape(shape)
+
+
 def _strings(shape: list[int], items: list[Any], coerce: bool, missing: list[Any]) -> Any:
     dtype = np.dtypes.StringDType(coerce=coerce, **dict(zip(["na_object"], missing, strict=False)))
-    return np.array(items, dtype).reshape(shape)
+    return _objects(shape, items).astype(dtype)
 
 
 def _torch() -> Any:
@@ -86,7 +99,7 @@ _SIMPLE: dict[str, tuple[tuple[type, ...], Callable[..., Any]]] = {
         (np.ndarray, object, object),
         lambda data, mask, fill: np.ma.array(data, mask=mask, fill_value=fill),
     ),
-    "objects": ((list, list), lambda shape, items: np.fromiter(items, object, len(items)).reshape(shape)),
+    "objects": ((list, list), _objects),
     "strings": ((list, list, bool, list), _strings),
     "tensor": ((np.ndarray,), lambda array: _torch().from_numpy(array)),
     "torch.Size": ((list,), lambda sizes: _torch().Size(sizes)),
@@ -104,9 +117,7 @@ class Rebuilder:
         self._build: Callable[..., Any] | None = None
         self.members: tuple[str, ...] | None = None  # set for the kinds that are nesting in a batch
         match self._description:
-            case ("namedtuple", str(), str(name), tuple(fields)):
-                self.members = fields
-            case ("dataclass", str(), str(name), tuple(fields), tuple(extras)):
+            case ("namedtuple" | "dataclass", str(), str(name), tuple(fields), tuple(extras)):
                 self.members = fields + extras
             case ("enum" | "flag", str(), str(name)) | ("registered", str(name)) | (str(name), *_):
                 pass
@@ -136,8 +147,8 @@ def _builder(description: tuple[Any, ...]) -> tuple[tuple[type, ...], Callable[.
     match description:
         case (kind,):
             return _SIMPLE[kind]
-        case ("namedtuple" | "dataclass" as kind, module, qualname, fields, *rest):
-            cls, extras = classes.find(kind, module, qualname, fields), rest[0] if rest else ()
+        case ("namedtuple" | "dataclass" as kind, module, qualname, tuple(fields), tuple(extras)):
+            cls = classes.find(kind, module, qualname, fields)
             return (), lambda *values: kinds.assemble(cls, fields, extras, values)
         case ("enum" | "flag", module, qualname):
             cls = classes.find("enum", module, qualname)
@@ -146,7 +157,7 @@ def _builder(description: tuple[Any, ...]) -> tuple[tuple[type, ...], Callable[.
             return (list,), lambda shape: _hollow(dtypes.restore(dtype), shape)
         case ("struct", dtype):
             return (list, np.ndarray), lambda *parts: _struct(dtypes.restore(dtype), *parts)
-        case ("tensor bits", name):
+        case ("tensor bits", str(name)) if not name.startswith("q"):  # torch crashes on a view as a quantized type
             if not isinstance(dtype := vars(_torch()).get(name), _torch().dtype):
                 raise UnsupportedTypeError(f"This cache holds tensors of {name!r}. Upgrade torch to read it.")
             return (np.ndarray,), lambda bits: _torch().from_numpy(bits).view(dtype)
@@ -169,14 +180,14 @@ def _member(cls: Any, name: str | None, value: int | None = None) -> Any:
 
 
 def _hollow(dtype: np.dtype[Any], shape: list[int]) -> Any:
-    if dtype.itemsize:
+    if dtype.itemsize or _size(shape) > MAX_HOLLOW_ITEMS:
         raise malformed()
     return np.ndarray(shape, dtype)
 
 
 def _struct(dtype: np.dtype[Any], shape: list[int], *columns: Any) -> Any:
     """A structured array with object fields, which travels field by field."""
-    if math.prod(shape) * dtype.itemsize > 256 * sum(column.nbytes for column in columns):
+    if _size(shape) * dtype.itemsize > MAX_STRUCT_SPREAD * sum(column.nbytes for column in columns):
         raise malformed()
     array = np.zeros(shape, dtype)
     for name, column in zip(dtype.names or (), columns, strict=True):

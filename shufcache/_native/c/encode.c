@@ -1,9 +1,13 @@
 /* A record to its layout and its body, in one walk. Types outside the core go to Python's `lower`. */
 #include "kernel.h"
 
+/* A body past this size is measured to its end first, so that one past the limit is refused without a copy. */
+#define UNMEASURED_BYTES ((size_t)1 << 26)
+
 typedef struct {
     uint8_t *data;
     size_t size, capacity;
+    size_t budget; /* once the size passes this, bytes are counted and not kept */
     uint8_t small[4096];
 } Output;
 
@@ -19,26 +23,28 @@ static bool refuse(PyObject *kind) {
     return false;
 }
 
-static uint8_t *extend(Output *output, size_t size) {
-    if (size > MAX_RECORD_BYTES - output->size) {
-        refuse(PyExc_OverflowError);
-        return NULL;
-    }
-    if (output->size + size > output->capacity) {
+/* Sets `at` to where the new bytes go, or to NULL if they are only counted. */
+static inline bool extend(Output *output, size_t size, uint8_t **at) {
+    if (size > MAX_RECORD_BYTES - output->size) return refuse(PyExc_OverflowError);
+    bool kept = output->size + size <= output->budget;
+    if (kept && output->size + size > output->capacity) {
         size_t capacity = output->size + size + output->capacity;
         uint8_t *data = realloc(output->data == output->small ? NULL : output->data, capacity);
-        if (!data) return (uint8_t *)PyErr_NoMemory();
+        if (!data) return PyErr_NoMemory();
         if (output->data == output->small) memcpy(data, output->small, output->size);
         output->data = data;
         output->capacity = capacity;
     }
+    *at = kept ? output->data + output->size : NULL;
     output->size += size;
-    return output->data + output->size - size;
+    return true;
 }
 
 static inline bool put(Output *output, const void *data, size_t size) {
-    uint8_t *at = extend(output, size);
-    return at && memcpy(at, data, size);
+    uint8_t *at;
+    if (!extend(output, size, &at)) return false;
+    if (at) memcpy(at, data, size);
+    return true;
 }
 
 static inline bool put_byte(Output *output, uint8_t byte) { return put(output, &byte, 1); }
@@ -134,13 +140,15 @@ static int int_width(PyObject *list, Py_ssize_t count) {
 }
 
 static bool encode_ints(Encoder *encoder, PyObject *list, Py_ssize_t count, int width) {
-    if (!put_byte(&encoder->layout, OP_INTS) || !put_byte(&encoder->body, (uint8_t)width)) return false;
-    uint8_t *at = extend(&encoder->body, (size_t)count * width);
+    uint8_t *at;
+    if (!put_byte(&encoder->layout, OP_INTS) || !put_byte(&encoder->body, (uint8_t)width) ||
+        !extend(&encoder->body, (size_t)count * width, &at))
+        return false;
     for (Py_ssize_t i = 0; at && i < count; i++) {
         int64_t value = PyLong_AsLongLong(PyList_GetItem(list, i));
         for (int byte = 0; byte < width; byte++) *at++ = (uint8_t)((uint64_t)value >> 8 * byte);
     }
-    return at != NULL;
+    return true;
 }
 
 /* Turns "sequence of A" at `start`, followed by item `position`'s layout B, into "list of A, A, ..., B". */
@@ -192,11 +200,14 @@ static bool encode_array(Encoder *encoder, PyArrayObject *array, int op) {
         done = put_varint(&encoder->body, PyArray_DIM(array, axis));
     size_t size = (size_t)PyArray_NBYTES(array);
     if (!done || PyArray_IS_C_CONTIGUOUS(array)) return done && put(&encoder->body, PyArray_DATA(array), size);
-    if (size > MAX_RECORD_BYTES - encoder->body.size) return refuse(PyExc_OverflowError);
+    uint8_t *at;
+    if (!extend(&encoder->body, size, &at)) return false;
+    if (!at) return true;
     PyObject *bytes = PyArray_ToString(array, NPY_CORDER);
-    done = bytes && put(&encoder->body, PyBytes_AsString(bytes), PyBytes_Size(bytes));
-    Py_XDECREF(bytes);
-    return done;
+    if (!bytes) return false;
+    memcpy(at, PyBytes_AsString(bytes), size);
+    Py_DECREF(bytes);
+    return true;
 }
 
 static bool encode_scalar(Encoder *encoder, PyObject *value, int depth) {
@@ -265,7 +276,15 @@ PyObject *py_encode(PyObject *self, PyObject *args) {
         outputs[i]->size = 0;
         outputs[i]->capacity = sizeof outputs[i]->small;
     }
-    PyObject *result = encode_value(&encoder, record, 0) ? join(&encoder, headers) : NULL;
+    encoder.layout.budget = MAX_RECORD_BYTES;
+    encoder.body.budget = UNMEASURED_BYTES;
+    bool done = encode_value(&encoder, record, 0);
+    if (done && encoder.body.size > UNMEASURED_BYTES) {
+        encoder.layout.size = encoder.body.size = 0;
+        encoder.body.budget = MAX_RECORD_BYTES;
+        done = encode_value(&encoder, record, 0);
+    }
+    PyObject *result = done ? join(&encoder, headers) : NULL;
     for (int i = 0; i < 2; i++)
         if (outputs[i]->data != outputs[i]->small) free(outputs[i]->data);
     return result;

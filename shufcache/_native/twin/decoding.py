@@ -56,7 +56,7 @@ def fill(plan: _Plan, stacked: bytes, buffers: Buffers, spans: Ints, pad: Pad | 
 
 def _opened(plan: _Plan, buffers: Buffers, spans: Ints) -> Iterator[tuple[Tree, Cursor]]:
     for body, part in checked_bodies(buffers, spans):
-        if body is None:
+        if body is None or not 0 <= part < len(plan.tables):
             raise malformed()
         cursor = Cursor(body)
         first, count = plan.tables[part]

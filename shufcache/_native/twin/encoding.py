@@ -11,6 +11,8 @@ from shufcache._native import types as op
 from shufcache._native.types import MAX_NESTING, MAX_RECORD_BYTES, Lower, varint
 
 _INT64 = range(-(1 << 63), 1 << 63)
+# A body past this size is measured to its end first, so that one past the limit is refused without a copy.
+_UNMEASURED_BYTES = 1 << 26
 
 
 def encode(
@@ -20,9 +22,13 @@ def encode(
     lower: Lower,
     trail: list[tuple[Any, int]],
 ) -> bytes:
-    encoder = _Encoder(dtypes, lower, trail)
-    header = headers[encoder.value(record, 0)]
-    encoder.make_room(len(header))
+    for budget in (_UNMEASURED_BYTES, MAX_RECORD_BYTES):
+        encoder = _Encoder(dtypes, lower, trail, budget)
+        layout = encoder.value(record, 0)
+        if encoder.size <= budget:
+            break
+    header = headers[layout]
+    encoder.count(len(header))
     return header + encoder.body
 
 
@@ -35,20 +41,25 @@ def _is_raw(dtype: np.dtype[Any]) -> bool:
 
 
 class _Encoder:
-    """Each method appends a value to the body, and returns its layout."""
+    """Each method appends a value to the body, and returns its layout. Past the budget, bytes are only counted."""
 
-    def __init__(self, dtypes: Mapping[np.dtype[Any], bytes], lower: Lower, trail: list[tuple[Any, int]]) -> None:
-        self.body = bytearray()
-        self._dtypes, self._lower, self._trail = dtypes, lower, trail
+    def __init__(
+        self, dtypes: Mapping[np.dtype[Any], bytes], lower: Lower, trail: list[tuple[Any, int]], budget: int
+    ) -> None:
+        self.body, self.size = bytearray(), 0
+        self._dtypes, self._lower, self._trail, self._budget = dtypes, lower, trail, budget
 
-    def make_room(self, size: int) -> None:
-        if len(self.body) + size > MAX_RECORD_BYTES:
+    def count(self, size: int) -> bool:
+        """Count some bytes, and say whether to keep them."""
+        self.size += size
+        if self.size > MAX_RECORD_BYTES:
             raise OverflowError
+        return self.size <= self._budget
 
     def _put(self, code: str, *pieces: bytes) -> bytes:
         for piece in pieces:
-            self.make_room(len(piece))
-            self.body += piece
+            if self.count(len(piece)):
+                self.body += piece
         return code.encode()
 
     def value(self, value: Any, depth: int) -> bytes:
@@ -60,7 +71,8 @@ class _Encoder:
         if kind is float:
             return self._put(op.FLOAT, struct.pack("<d", value))
         if kind is str:
-            self.make_room(len(value))
+            if len(value) > MAX_RECORD_BYTES:
+                raise OverflowError
             data = value.encode("utf-8", "surrogatepass")
             return self._put(op.STR, varint(len(data)), data)
         if kind is bytes:
@@ -104,13 +116,15 @@ class _Encoder:
             bits = max(max(value, default=0), ~min(value, default=0)).bit_length()
             width = next(width for width in (1, 2, 4, 8) if bits < 8 * width)
             return self._put(op.INTS, bytes([width]), np.array(value, f"<i{width}").tobytes())
-        start = len(self.body)
+        start = self.size
         layouts = self._items(value, value, depth + 1)
-        if len(self.body) > start and len(set(layouts)) == 1:
+        if self.size > start and len(set(layouts)) == 1:
             return op.SEQUENCE.encode() + layouts[0]
         return op.LIST.encode() + count + b"".join(layouts)
 
     def _array(self, code: str, array: NDArray[Any]) -> bytes:
         tag = self._dtypes[array.dtype]
-        self.make_room(array.nbytes)
-        return self._put(code, *map(varint, array.shape), array.tobytes()) + _blob(tag)
+        layout = self._put(code, *map(varint, array.shape)) + _blob(tag)
+        if self.count(array.nbytes):
+            self.body += array.tobytes()
+        return layout

@@ -10,7 +10,7 @@ from shufcache._native.types import CRC_BYTES, INDEX_ENTRY, Buffers, Ints
 
 
 def _checksum(seed: int, body: bytes | memoryview) -> bytes:
-    crc: int = google_crc32c.extend(seed, body)
+    crc: int = google_crc32c.extend(seed & 0xFFFFFFFF, body)
     return crc.to_bytes(CRC_BYTES, "little")
 
 
@@ -22,14 +22,14 @@ def frame(bodies: tuple[bytes, ...], salt: int, first: int) -> bytes:
 
 def locate(parts: Ints, indexes: Buffers, numbers: int | Ints) -> Ints:
     wanted = np.atleast_1d(numbers)
-    part = np.searchsorted(parts[:, 0], wanted, side="right") - 1
+    part = np.searchsorted(parts[1:, 0], wanted, side="right")
     first, stride, salt = parts[part].T
     local = wanted - first
     offset, length = local * stride, np.where(stride > 0, stride - CRC_BYTES, -1)
     for number in set(part[stride == 0].tolist()):
         index = indexes[number]
         entries = index[: len(index) - len(index) % INDEX_ENTRY.itemsize].view(INDEX_ENTRY)
-        rows = (part == number) & (local < len(entries))
+        rows = (part == number) & (local >= 0) & (local < len(entries))
         found = entries[local[rows]]
         offset[rows] = found["offset"].astype(np.int64)
         length[rows] = found["size"].astype(np.int64) - CRC_BYTES
@@ -39,6 +39,9 @@ def locate(parts: Ints, indexes: Buffers, numbers: int | Ints) -> Ints:
 def checked_bodies(buffers: Buffers, spans: Ints) -> Iterator[tuple[memoryview | None, int]]:
     """Each span's body, or None if it is damaged, with its part."""
     for number, offset, length, seed, part in map(np.ndarray.tolist, spans):
+        if not 0 <= number < len(buffers):
+            yield None, part
+            continue
         buffer, end = buffers[number].data, offset + length
         body = buffer[offset:end]
         inside = 0 <= offset <= end <= len(buffer)
