@@ -70,7 +70,7 @@ class Cache(Dataset):
         return Shuffle(stored, seed, reshuffle) if shuffled else stored
 
     def _outline(self) -> str:
-        return f"{self._step.outline('path')} of build {self._stored.reader.build.manifest.build}"
+        return self._step.outline("path")
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_recipe": None, "_all_stored": None}

@@ -2,7 +2,8 @@
 
 import os
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from shufcache import disk, manifest
@@ -61,6 +62,25 @@ class Folder:
                 raise self._foreign([name]) from None
             raise
 
+    def checkpoint(self) -> Manifest | None:
+        """The checkpoint, unless it is damaged: such a one is never continued, and so needs no files."""
+        try:
+            return self.read(CHECKPOINT)
+        except CorruptCacheError:
+            return None
+
+    @contextmanager
+    def explaining_failures(self) -> Iterator[None]:
+        """Goes around shufcache's own writes, and never around a user's code."""
+        try:
+            yield
+        except OSError as error:
+            error.add_note(
+                f"shufcache could not write to {self}. What was committed there is intact. "
+                "Check the free space, the permissions and the disk, then repeat the call."
+            )
+            raise
+
     def write(self, content: Manifest, name: str = MANIFEST) -> None:
         disk.replace(self.path / name, manifest.dumps(content), self.path / _DRAFT)
 
@@ -91,7 +111,7 @@ class Folder:
     def sweep(self) -> None:
         """Remove what neither the manifest nor the checkpoint needs. Only the lock's holder may call this."""
         with suppress(ShufcacheError):  # beside a damaged manifest, nothing is known to be unneeded
-            leftovers = self.leftovers(self.read(), self.read(CHECKPOINT))
+            leftovers = self.leftovers(self.read(), self.checkpoint())
             if leftovers:
                 disk.sync(self.path)  # or a power cut could bring back a manifest that needs them
                 self.remove(*leftovers)

@@ -41,15 +41,18 @@ def ensure(job: Job, force: bool, progress: bool | None) -> Build:
     if before and not force and not staleness.why_stale(before.manifest.origin, origin):
         lock.tidy(folder)
         return _reused(job, before, origin)
+    _refuse_other_shard(folder, before, origin)
     with lock.writing(folder):
         current, origin = existing(folder, force), job.origin()
+        _refuse_other_shard(folder, current, origin)
         if current:
             if reason := staleness.why_stale(current.manifest.origin, origin):
                 log.warning("Rebuilding %s: %s.", folder, reason)
             elif not force or not before or current.manifest.build != before.manifest.build:
                 return _reused(job, current, origin)
         source = job.source()
-        start = _starting_point(job, origin, source, current, force)
+        with folder.explaining_failures():
+            start = _starting_point(job, origin, source, current, force)
         done = records_read(start.progress and start.progress["mark"])
         with progress_bar(progress, "adapt", " records", source.length, done) as show:
             Pass(folder, start, source).run(show)
@@ -59,7 +62,14 @@ def ensure(job: Job, force: bool, progress: bool | None) -> Build:
 def committed(folder: Folder) -> Build:
     if (build := open_build(folder)) is None:
         raise CacheChangedError(f"{folder} was removed while it was being written. Try again.")
+    build.require_whole()
     return build
+
+
+def _refuse_other_shard(folder: Folder, build: Build | None, origin: Origin) -> None:
+    for stored in (build.manifest if build else None, folder.checkpoint()):
+        if stored:
+            staleness.refuse_other_shard(folder, stored.origin, origin)
 
 
 def _reused(job: Job, build: Build, origin: Origin) -> Build:
@@ -69,7 +79,7 @@ def _reused(job: Job, build: Build, origin: Origin) -> Build:
         warnings.warn(
             f"The source's code has changed since {job.folder} was built, and the cache is used as it is. "
             "If the records would differ, give cache() a new key=, or call adapt(force=True).",
-            stacklevel=4,
+            stacklevel=5,
         )
     if (stored.backend, stored.compression) != (job.backend, job.compression):
         log.warning(
@@ -116,7 +126,6 @@ def _obstacle(job: Job, origin: Origin, source: Source, checkpoint: Manifest) ->
         return f"the source's length has changed to {source.length}"
     if (checkpoint.backend, checkpoint.compression) != (job.backend, job.compression):
         return "the back end or the compression has changed"
-    store = Store(job.folder.path, checkpoint.parts)
-    if store.faults or next(store.damaged(), None) is not None:
+    if not Store(job.folder.path, checkpoint.parts).is_intact():
         return "the records stored so far are damaged"
     return None

@@ -3,11 +3,11 @@
 import os
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from shufcache import disk
-from shufcache.adapt import log
+from shufcache.adapt import log, staleness
 from shufcache.errors import ShufcacheError
 from shufcache.folder import BUILDER, CHECKPOINT, LOCK, Folder
 
@@ -32,17 +32,24 @@ def _acquire(folder: Folder, seconds: float) -> "BaseFileLock | None":
 def writing(folder: Folder) -> Iterator[None]:
     """Wait, for as long as it takes, to be the folder's only writer. Leaves no unneeded file behind."""
     folder.refuse_foreign()
-    disk.make_folder(folder.path)
-    lock = _acquire(folder, _QUIET_SECONDS)
-    if lock is None:
-        log.warning("Waiting for %s, which is writing %s.", _builder(folder), folder)
-    while lock is None:
-        lock = _acquire(folder, 3600)
+    with folder.explaining_failures():
+        disk.make_folder(folder.path)
+        lock = _acquire(folder, _QUIET_SECONDS)
+        if lock is None:
+            log.warning("Waiting for %s, which is writing %s.", _builder(folder), folder)
+        while lock is None:
+            lock = _acquire(folder, 3600)
     try:
         yield
     finally:
+        _sweep_and_release(folder, lock)
+
+
+def _sweep_and_release(folder: Folder, lock: "BaseFileLock") -> None:
+    try:
         with suppress(OSError):  # the next writer tidies up instead
             folder.sweep()
+    finally:  # also on Ctrl-C: a notebook keeps the traceback, which would keep the lock
         lock.release()
 
 
@@ -50,7 +57,8 @@ def announce(folder: Folder) -> bool:
     """Tell waiters who is building. Returns whether an earlier builder left without finishing."""
     note = folder.path / BUILDER
     unfinished = note.exists()
-    note.write_text(f"process {os.getpid()} on {platform.node()}", "utf-8")
+    with closing(disk.Appender(note)) as file:
+        file.write(f"process {os.getpid()} on {platform.node()}".encode(errors="replace"))
     return unfinished
 
 
@@ -68,10 +76,9 @@ def tidy(folder: Folder) -> None:
         untidy = folder.leftovers(folder.read()) or {BUILDER, CHECKPOINT} & set(folder.names())
         if untidy and (lock := _acquire(folder, 0)):
             try:
-                current, checkpoint = folder.read(), folder.read(CHECKPOINT)
-                # A checkpoint for another key or source is someone's work in progress, and stays.
-                if not checkpoint or (current and checkpoint.origin == current.origin):
+                current, checkpoint = folder.read(), folder.checkpoint()
+                # A checkpoint stays if the call that began it would still build, and so continue it.
+                if not checkpoint or (current and not staleness.why_stale(current.origin, checkpoint.origin)):
                     folder.remove(CHECKPOINT, BUILDER)
-                folder.sweep()
             finally:
-                lock.release()
+                _sweep_and_release(folder, lock)

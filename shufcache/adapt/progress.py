@@ -9,7 +9,10 @@ from contextlib import contextmanager
 def _is_watched() -> bool:
     ipython = sys.modules.get("IPython")
     in_notebook = ipython is not None and hasattr(ipython.get_ipython(), "kernel")
-    return in_notebook or (sys.stderr is not None and sys.stderr.isatty())
+    try:
+        return in_notebook or sys.stderr.isatty()
+    except (AttributeError, ValueError):  # stderr is None, closed, or a logger's stand-in that can only write
+        return False
 
 
 @contextmanager

@@ -3,8 +3,9 @@
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from shufcache.folder import Folder
 from shufcache.manifest import Origin
 
 _LISTED_FILES = 100
+_SHARD = re.compile(r"shard\(num_shards=\d+, index=\d+")
 
 
 def canonical_key(key: Any) -> str | None:
@@ -31,7 +33,8 @@ def dependency_paths(depends_on: Any) -> tuple[Path, ...]:
     paths = list(given)
     if not all(isinstance(path, str | os.PathLike) and os.fspath(path) for path in paths):
         raise TypeError(f"depends_on must be a path, a glob, a folder or a list of them, not {depends_on!r}.")
-    return tuple(Path(path).expanduser().absolute() for path in paths)
+    # Sorted, since a set or a folder's listing comes in another order in another process.
+    return tuple(sorted({Path(path).expanduser().absolute() for path in paths}))
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,21 @@ def why_stale(stored: Origin, wanted: Origin) -> str | None:
         if before != now:
             return f"its source pipeline had {before!r} where this one has {now!r}"
     return None
+
+
+def refuse_other_shard(folder: Folder, stored: Origin, wanted: Origin) -> None:
+    """Ranks that each cached their own shard in one folder would replace each other's builds without end."""
+    if why_stale(stored, replace(wanted, steps=stored.steps)):
+        return  # another key or other files make it another source
+    for before, now in zip(stored.steps, wanted.steps, strict=False):
+        theirs, ours = _SHARD.match(before), _SHARD.match(now)
+        if theirs and ours and theirs[0] != ours[0]:
+            raise ValueError(
+                f"{folder} was built from another shard of this source: {before}, not {now}. Nothing was changed. "
+                "Call shard() after cache(), or give each shard its own path. To reuse this path, remove the folder."
+            )
+        if before != now and not (theirs and ours):
+            return
 
 
 def _changed_files(stored: Origin, wanted: Origin) -> str:

@@ -28,7 +28,7 @@ def merge(inputs: Sequence[Build | None], folder: Folder, force: bool) -> Build:
     if before and not force and _is_merged(before, _resolve(inputs, before)):
         lock.tidy(folder)
         return before
-    with lock.writing(folder):
+    with lock.writing(folder), folder.explaining_failures():
         current = existing(folder, force)
         builds = _resolve(inputs, current)
         ours = current and (not before or before.manifest.build != current.manifest.build)
@@ -76,24 +76,27 @@ def _is_merged(current: Build, builds: list[Build]) -> bool:
 
 def copy(build: Build, folder: Folder) -> Build:
     """Copy a build, and commit the copy only when each of its records has passed its check."""
+    build = build.reopened()
     build.require_whole()
-    existing(folder, force=True)  # refuses a foreign or later manifest before anything is made
-    with lock.writing(folder):
-        current = existing(folder, force=True)
-        if current and current.manifest.build == build.manifest.build and _is_intact(current.store):
-            return current
+    if (before := existing(folder, force=True)) and _is_copy(before, build):
+        lock.tidy(folder)
+        return before
+    with lock.writing(folder), folder.explaining_failures():
+        if current := existing(folder, force=True):
+            if _is_copy(current, build):
+                return current
+            log.warning("Replacing %s: it is not an intact copy of this build.", folder)
         lock.announce(folder)
         with progress_bar(None, "copy", "B", sum(build.manifest.files.values())) as show:
             parts = _bring(build, folder, link=False, show=show)
         copied = Store(folder.path, parts)
         for number in copied.damaged():
-            source_is_intact = _is_intact(build.store)
-            raise (copied if source_is_intact else build.store).damage(number, "its checksum does not match")
+            raise (copied if build.store.is_intact() else build.store).damage(number, "its checksum does not match")
         return _commit(folder, replace(build.manifest, parts=tuple(parts)))
 
 
-def _is_intact(store: Store) -> bool:
-    return not store.faults and next(store.damaged(), None) is None
+def _is_copy(found: Build, build: Build) -> bool:
+    return found.manifest.build == build.manifest.build and found.store.is_intact()
 
 
 def _commit(folder: Folder, manifest: Manifest) -> Build:

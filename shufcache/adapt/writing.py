@@ -87,14 +87,8 @@ class Pass:
     def _writing(self) -> Iterator[None]:
         """After a failure in here the last checkpoint stands: a sync that is tried again can falsely pass."""
         self._in_step = False
-        try:
+        with self._folder.explaining_failures():
             yield
-        except OSError as error:
-            error.add_note(
-                f"shufcache could not write to {self._folder}. Any earlier cache and checkpoint there are "
-                "intact. Free some space or mend the disk, then call adapt() again."
-            )
-            raise
         self._in_step = True
 
     def _flush(self, bodies: list[bytes], mark: Mark) -> None:

@@ -85,6 +85,9 @@ class Store:
         for numbers, spans in self._scan():
             yield from numbers[kernel.damaged(self._data, spans)].tolist()
 
+    def is_intact(self) -> bool:
+        return not self.faults and next(self.damaged(), None) is None
+
     def frames(self) -> Iterator[memoryview]:
         """Every frame as it is stored, unchecked."""
         views = [data.data for data in self._data]
