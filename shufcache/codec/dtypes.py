@@ -21,7 +21,8 @@ def library(name: str, purpose: str) -> ModuleType:
     try:
         return import_module(name)
     except ImportError as error:
-        raise UnsupportedTypeError(f"This cache holds {purpose}. Install {name} to read it.") from error
+        package = "pillow" if name == "PIL.Image" else name
+        raise UnsupportedTypeError(f"This cache holds {purpose}. Install {package} to read it.") from error
 
 
 def pack(description: Any) -> bytes:
@@ -89,5 +90,8 @@ class Tags(dict[np.dtype[Any], bytes]):
     def __missing__(self, dtype: np.dtype[Any]) -> bytes:
         if len(self) >= _MAX_CACHED:
             self.clear()
-        tag = self[dtype] = pack(describe(dtype))
+        tag = pack(describe(dtype))
+        # Different dtypes can be one key: M8[s] and M8[1000ms], or structures that differ only in alignment.
+        if dtype.names is None and dtype.kind not in "mM":
+            self[dtype] = tag
         return tag

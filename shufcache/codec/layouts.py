@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator
 from shufcache._native import types as op
 from shufcache._native.types import MAX_RANK, MAX_RECORD_BYTES, Cursor, Tree, malformed, varint
 from shufcache.codec import dtypes
-from shufcache.codec.rebuilding import Rebuilder
+from shufcache.codec.rebuilding import Rebuilder, Unreadable
+from shufcache.errors import UnsupportedTypeError
 
 MAX_LAYOUTS = 1024
 MAX_TABLE_BYTES = 1 << 20
@@ -68,9 +69,18 @@ def _parse(cursor: Cursor, depth: int) -> Tree:
 
 
 def _parse_array(code: str, cursor: Cursor) -> Tree:
-    dtype = dtypes.restore(dtypes.unpack(cursor.blob()))
-    rank = cursor.varint() if code == op.ARRAY else 0
-    if dtype.hasobject or dtype.subdtype or not 0 < dtype.itemsize <= MAX_RECORD_BYTES or rank > MAX_RANK:
+    description = dtypes.unpack(cursor.blob())
+    if (rank := cursor.varint() if code == op.ARRAY else 0) > MAX_RANK:
+        raise malformed()
+    try:
+        dtype = dtypes.restore(description)
+    except UnsupportedTypeError as error:
+        # Only reading such a value may fail, not listing the cache. Whatever its size, it has a first byte.
+        name = description[1] if description[0] == "ml_dtypes" else "structured"
+        return Tree(
+            op.WRAPPED, Unreadable(_ranked(name, rank) if code == op.ARRAY else name, error), 0, (Tree(op.BOOL),)
+        )
+    if dtype.hasobject or dtype.subdtype or not 0 < dtype.itemsize <= MAX_RECORD_BYTES:
         raise malformed()
     if code == op.SCALAR and dtype.kind in "SU":
         raise malformed()
@@ -108,11 +118,15 @@ def _leaves(tree: Tree, path: tuple[str, ...]) -> Iterator[tuple[str, str]]:
         yield ".".join(path), _name(tree)
 
 
+def _ranked(dtype: object, rank: int) -> str:
+    return f"{dtype}[{', '.join('?' * rank)}]"
+
+
 def _name(tree: Tree) -> str:
     if tree.op == op.SCALAR:
         return str(tree.detail)
     if tree.op == op.ARRAY:
-        return f"{tree.detail}[{', '.join('?' * tree.rank)}]"
+        return _ranked(tree.detail, tree.rank)
     if tree.op == op.WRAPPED:
         tensor = tree.detail.kind == "tensor" and tree.children
         return f"tensor {_name(tree.children[0])}" if tensor else str(tree.detail.name)

@@ -143,6 +143,17 @@ class Rebuilder:
         raise malformed()
 
 
+class Unreadable(Rebuilder):
+    """Stands in for a value whose dtype needs a library that this program lacks."""
+
+    def __init__(self, name: str, error: UnsupportedTypeError) -> None:
+        super().__init__(dtypes.pack([name]), 1)
+        self.kind, self._reason = "unreadable", str(error)
+
+    def __call__(self, *parts: Any) -> Any:
+        raise UnsupportedTypeError(self._reason)
+
+
 def _builder(description: tuple[Any, ...]) -> tuple[tuple[type, ...], Callable[..., Any]]:
     match description:
         case (kind,):
