@@ -1,6 +1,6 @@
 """The kernel's interface. The twin offers the same functions, `crc32c` aside, with the same results."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -37,6 +37,26 @@ def encode(
 
     Raises OverflowError past the size limit and RecursionError past the nesting limit. On any error,
     `trail` gains (container, position) for each step to the culprit, innermost first.
+    """
+
+def gather(
+    items: Iterator[tuple[Any, int, Any]],
+    nothing: object,
+    bodies: list[bytes],
+    reached: list[tuple[Any, int]],
+    size: int,
+    seconds: float,
+    headers: dict[bytes, bytes],
+    dtypes: Mapping[np.dtype[Any], bytes],
+    lower: Lower,
+    trail: list[tuple[Any, int]],
+    /,
+) -> bool | tuple[Any, bytes | BaseException]:
+    """Encode items of (mark, number, record) into `bodies`, for about `size` bytes or `seconds`.
+
+    A record that is `nothing` is passed over. However the call ends, `reached[0]` is the last mark that was dealt
+    with and the number of bodies up to it. Returns whether items may be left; or, at a record that adds to `headers`
+    or cannot be encoded, its mark with its body or its error. An error of `items` is raised.
     """
 
 def compile(trees: tuple[Tree, ...], tables: Ints, /) -> Any:

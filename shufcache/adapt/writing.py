@@ -6,11 +6,11 @@ from dataclasses import replace
 from time import monotonic
 from typing import NamedTuple
 
-from shufcache.codec.encoder import Encoder
+from shufcache.codec.encoder import Chunk, Encoder
 from shufcache.folder import BUILDER, CHECKPOINT, Folder
 from shufcache.manifest import MAX_PART_RECORDS, Manifest
 from shufcache.stores.flat import FlatWriter, new_part
-from shufcache.tracking import NOTHING, Mark, Tracked, records_read
+from shufcache.tracking import Mark, Tracked, records_read
 
 CHECKPOINT_SECONDS = 3.0
 FLUSH_SECONDS = 0.1
@@ -56,32 +56,21 @@ class Pass:
                 self._writer.close()
 
     def _consume(self, show: Callable[[int], object]) -> None:
-        encode = self._encoder.encode
-        bodies: list[bytes] = []
-        size, due = 0, monotonic() + FLUSH_SECONDS
-        reached = self._mark, 0  # one value, so that Ctrl-C cannot come between a record and its mark
+        chunk, more = Chunk(self._count, self._mark), True
+        items = self._source.read(self._mark)
         try:
-            for mark, _, record in self._source.read(self._mark):
-                if record is not NOTHING:
-                    body = encode(record, self._count + len(bodies))
-                    bodies.append(body)
-                    size += len(body) + 64
-                reached = mark, len(bodies)
-                if size >= FLUSH_BYTES or monotonic() >= due:
-                    with self._writing():
-                        self._flush(bodies, mark)
-                        bodies, size, reached = [], 0, (mark, 0)
-                    show(records_read(mark))
-                    due = monotonic() + FLUSH_SECONDS
+            while more:
+                more = self._encoder.gather(items, chunk, FLUSH_BYTES, FLUSH_SECONDS)
+                with self._writing():
+                    self._flush(*chunk.content())
+                    chunk = Chunk(self._count, self._mark)
+                show(records_read(self._mark))
         except BaseException:
             if self._in_step and self._source.seekable:
                 with suppress(OSError):  # the source's error is the one to report
-                    self._flush(bodies[: reached[1]], reached[0])
+                    self._flush(*chunk.content())
                     self._checkpoint()
             raise
-        with self._writing():
-            self._flush(bodies, reached[0])
-        show(records_read(self._mark))
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -91,10 +80,10 @@ class Pass:
             yield
         self._in_step = True
 
-    def _flush(self, bodies: list[bytes], mark: Mark) -> None:
+    def _flush(self, bodies: tuple[bytes, ...], mark: Mark) -> None:
         if bodies:
             self._writer = self._writer or FlatWriter(self._folder.path, new_part(self._start.compression))
-            self._writer.append(tuple(bodies))
+            self._writer.append(bodies)
         self._count, self._mark = self._count + len(bodies), mark
         if self._is_full():
             self._checkpointed = True

@@ -1,6 +1,7 @@
 """Records to bodies, and a clear account of any record that cannot be stored."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
@@ -12,9 +13,25 @@ from shufcache._native.types import MAX_NESTING, Lower, Lowered
 from shufcache.codec import dtypes, layouts, lowering
 from shufcache.codec.decoder import decode_alone
 from shufcache.errors import CorruptCacheError, UnsupportedTypeError
+from shufcache.tracking import NOTHING, Mark, Tracked
 
 _Trail = list[tuple[Any, int]]
 _LONGEST_PATH = 200
+
+
+class Chunk:
+    """Bodies on their way to a part."""
+
+    def __init__(self, first: int, mark: Mark) -> None:
+        self.first = first  # the first one's record number
+        self.bodies: list[bytes] = []
+        # One value, so that Ctrl-C cannot come between a record and its mark.
+        self.reached: list[tuple[Mark, int]] = [(mark, 0)]
+
+    def content(self) -> tuple[tuple[bytes, ...], Mark]:
+        """The bodies, and the mark that follows them."""
+        mark, count = self.reached[0]
+        return tuple(self.bodies[:count]), mark
 
 
 class Encoder:
@@ -29,29 +46,21 @@ class Encoder:
     def layouts(self) -> tuple[bytes, ...]:
         return tuple(self._table)
 
-    def encode(self, record: object, number: int) -> bytes:
+    def gather(self, items: Tracked, chunk: Chunk, size: int, seconds: float) -> bool:
+        """Add records to a chunk, for about so many bytes or seconds. Returns whether any may be left."""
         trail: _Trail = []
-        known = len(self._table)
-        try:
-            body = kernel.encode(record, self._table, self._dtypes, self._lower, trail)
-            if len(self._table) > known:
-                self._read_back(body)
-            return body
-        except Exception as error:
-            trail.reverse()
-            where = f"Cannot store record {number}" + (f", at {_path(trail)}" if trail else "")
-            if isinstance(error, UnsupportedTypeError):
-                raise UnsupportedTypeError(f"{where}: {error}.") from None
-            if error.args or not isinstance(error, OverflowError | RecursionError):
-                error.add_note(f"{where}.")  # from the user's own code: the limits are raised bare
-                raise
-            if cycle := _cycle(trail):  # a cycle runs into whichever limit comes first
-                reason = f"it is cyclic, since {cycle} contains itself. Break the cycle."
-            elif isinstance(error, OverflowError):
-                reason = f"at {_path(trail)} it passes 2 GiB, the most that a record may take. Split it into several."
-            else:
-                reason = f"it is nested more than {MAX_NESTING} levels deep, at {_path(trail)}. Flatten it."
-            raise ValueError(f"Cannot store record {number}: {reason}") from None
+        encoding = self._table, self._dtypes, self._lower, trail
+        outcome = kernel.gather(items, NOTHING, chunk.bodies, chunk.reached, size, seconds, *encoding)
+        if isinstance(outcome, bool):
+            return outcome
+        mark, body = outcome
+        with _explaining(chunk.first + len(chunk.bodies), trail):
+            if isinstance(body, BaseException):
+                raise body
+            self._read_back(body)
+        chunk.bodies.append(body)
+        chunk.reached[0] = mark, len(chunk.bodies)
+        return True
 
     def _read_back(self, body: bytes) -> None:
         """Decode the first record of a layout, so that a long pass does not end in a cache that cannot be read."""
@@ -72,6 +81,27 @@ class Encoder:
         if cls not in self._lowerers:
             self._lowerers[cls] = lowering.lowerer(cls)
         return self._lowerers[cls](value)
+
+
+@contextmanager
+def _explaining(number: int, trail: _Trail) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        trail.reverse()
+        where = f"Cannot store record {number}" + (f", at {_path(trail)}" if trail else "")
+        if isinstance(error, UnsupportedTypeError):
+            raise UnsupportedTypeError(f"{where}: {error}.") from None
+        if error.args or not isinstance(error, OverflowError | RecursionError):
+            error.add_note(f"{where}.")  # from the user's own code: the limits are raised bare
+            raise
+        if cycle := _cycle(trail):  # a cycle runs into whichever limit comes first
+            reason = f"it is cyclic, since {cycle} contains itself. Break the cycle."
+        elif isinstance(error, OverflowError):
+            reason = f"at {_path(trail)} it passes 2 GiB, the most that a record may take. Split it into several."
+        else:
+            reason = f"it is nested more than {MAX_NESTING} levels deep, at {_path(trail)}. Flatten it."
+        raise ValueError(f"Cannot store record {number}: {reason}") from None
 
 
 def _cycle(trail: _Trail) -> str | None:

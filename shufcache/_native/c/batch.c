@@ -32,6 +32,7 @@ typedef struct {
     Column *columns;
     Cell *cells;
     size_t bytes;
+    bool alike; /* only the first row is measured, and the others are expected to be like it */
 } Batch;
 
 static int rank_of(const Node *node) { return node->op == OP_INTS ? 1 : node->rank; }
@@ -55,15 +56,28 @@ static inline bool measure_stacked(Column *column, const Node *node, Cursor *bod
     return true;
 }
 
-static bool measure(Batch *batch, const Plan *plan, Spans *spans, const char *stacked) {
-    for (npy_intp row = 0; row < PREFETCH_ROWS; row++) spans_prefetch(spans, row);
-    Cell *cell = batch->cells;
+/* Finds the bodies without touching them. They may be alike if they have one size and one table of layouts. */
+static bool find_rows(Batch *batch, const Plan *plan, Spans *spans) {
+    const Span *first = spans->rows;
     for (npy_intp row = 0; row < batch->height; row++) {
         Cursor body;
-        spans_prefetch(spans, row + PREFETCH_ROWS);
-        if (!spans_body(spans, row, &body)) return false;
-        batch->rows[row] = (Row){body, spans->rows[row].seed, NULL};
+        const Span *span = &spans->rows[row];
+        if (!spans_body(spans, row, &body) || span->part < 0 || span->part >= plan->parts) return false;
+        if (row < PREFETCH_ROWS) prefetch_body(body);
+        batch->rows[row] = (Row){body, span->seed, NULL};
         batch->bytes += remaining(body);
+        batch->alike &= remaining(body) == remaining(batch->rows[0].body) &&
+                        !memcmp(plan->table[span->part], plan->table[first->part], sizeof *plan->table);
+    }
+    batch->rows[batch->height] = batch->rows[0]; /* the last row prefetches something harmless */
+    return true;
+}
+
+static bool measure(Batch *batch, const Plan *plan, const Spans *spans, const char *stacked) {
+    Cell *cell = batch->cells;
+    for (npy_intp row = 0; row < (batch->alike ? 1 : batch->height); row++) {
+        if (row + PREFETCH_ROWS < batch->height) prefetch_body(batch->rows[row + PREFETCH_ROWS].body);
+        Cursor body = batch->rows[row].body;
         const Node *layout = plan_layout(plan, spans->rows[row].part, &body);
         if (!layout || layout->count != batch->width) return false;
         batch->rows[row].fields = layout->children;
@@ -75,10 +89,10 @@ static bool measure(Batch *batch, const Plan *plan, Spans *spans, const char *st
                 : node->op == OP_BYTES ? !read_blob(&body, &cell->data)
                                        : !skip_node(node, &body))
                 return false;
+            batch->alike &= stacked[j] && node->op == OP_ARRAY;
         }
         if (remaining(body)) return false;
     }
-    batch->rows[batch->height] = batch->rows[0]; /* the last row prefetches something harmless */
     return true;
 }
 
@@ -166,18 +180,41 @@ static bool copy_reshaped(const Column *column, const Cell *cell, char *into) {
 static bool check_and_copy(const Batch *batch) {
     const Cell *cell = batch->cells;
     for (npy_intp row = 0; row < batch->height; row++) {
-        if (!body_intact(batch->rows[row].body, batch->rows[row].seed, batch->rows[row + 1].body.at)) return false;
+        Check check = {batch->rows[row].body, batch->rows[row].seed, batch->rows[row + 1].body.at};
         for (npy_intp j = 0; j < batch->width; j++, cell++) {
             const Column *column = &batch->columns[j];
             char *into = column->node ? column->data + row * column->item_bytes : cell->into;
             if (column->node && (column->node->op == OP_INTS || column->inner_padding)) {
                 if (!copy_reshaped(column, cell, into)) return false;
-            } else if (into && remaining(cell->data) == 8) {
-                memcpy(into, cell->data.at, 8); /* labels and other numbers: a move, not a call */
             } else if (into) {
-                memcpy(into, cell->data.at, remaining(cell->data));
+                check_copy(&check, into, cell->data);
             }
         }
+        if (!check_passes(&check)) return false;
+    }
+    return true;
+}
+
+static inline bool same_bytes(const uint8_t *one, const uint8_t *other, size_t from, size_t to) {
+    while (from < to && one[from] == other[from]) from++;
+    return from == to;
+}
+
+/* Needs no GIL. A row is like the first if all the bytes between its values are the same. */
+static bool check_and_copy_alike(const Batch *batch) {
+    const uint8_t *first = batch->rows[0].body.at;
+    for (npy_intp row = 0; row < batch->height; row++) {
+        if (row + PREFETCH_ROWS < batch->height) prefetch_body(batch->rows[row + PREFETCH_ROWS].body);
+        const uint8_t *body = batch->rows[row].body.at;
+        Check check = {batch->rows[row].body, batch->rows[row].seed, batch->rows[row + 1].body.at};
+        size_t done = 0;
+        for (npy_intp j = 0; j < batch->width; j++) {
+            size_t start = batch->cells[j].data.at - first, end = batch->cells[j].data.end - first;
+            if (!same_bytes(body, first, done, start)) return false;
+            check_copy(&check, batch->columns[j].data + row * (end - start), (Cursor){body + start, body + end});
+            done = end;
+        }
+        if (!check_passes(&check)) return false;
     }
     return true;
 }
@@ -187,13 +224,13 @@ static bool make_objects(const Batch *batch, npy_intp j, PyObject *list) {
         const Cell *cell = &batch->cells[row * batch->width + j];
         if (cell->into) continue;
         Cursor field = {cell->head, batch->rows[row].body.end};
-        PyObject *item = decode_node(&batch->rows[row].fields[j], &field);
+        PyObject *item = decode_node(&batch->rows[row].fields[j], &field, &(Check){.crc = -1});
         if (!item || PyList_SetItem(list, row, item)) return false;
     }
     return true;
 }
 
-static bool fill(Batch *batch, PyObject *columns, PyObject *pad) {
+static bool fill_columns(Batch *batch, PyObject *columns, PyObject *pad) {
     for (npy_intp j = 0; j < batch->width; j++) {
         PyObject *column = batch->columns[j].node ? allocate_array(batch, j, pad) : allocate_list(batch, j);
         if (!column || PyList_Append(columns, column)) {
@@ -203,10 +240,19 @@ static bool fill(Batch *batch, PyObject *columns, PyObject *pad) {
         Py_DECREF(column);
     }
     bool done;
-    WITHOUT_GIL_IF_LARGE(batch->bytes, done = check_and_copy(batch));
+    WITHOUT_GIL_IF_LARGE(batch->bytes, done = (batch->alike ? check_and_copy_alike : check_and_copy)(batch));
     for (npy_intp j = 0; done && j < batch->width; j++)
         if (!batch->columns[j].node) done = make_objects(batch, j, PyList_GetItem(columns, j));
     return done;
+}
+
+static PyObject *fill(Batch *batch, const Plan *plan, const Spans *spans, const char *stacked, PyObject *pad) {
+    PyObject *columns = measure(batch, plan, spans, stacked) ? PyList_New(0) : NULL;
+    if (columns && !fill_columns(batch, columns, pad)) Py_CLEAR(columns);
+    if (columns || !batch->alike || PyErr_Occurred()) return columns;
+    batch->alike = false;
+    memset(batch->columns, 0, batch->width * sizeof(Column));
+    return fill(batch, plan, spans, stacked, pad);
 }
 
 PyObject *py_fill(PyObject *self, PyObject *args) {
@@ -222,13 +268,13 @@ PyObject *py_fill(PyObject *self, PyObject *args) {
     Batch batch = {
         .height = spans.count,
         .width = width,
+        .alike = width > 0 && pad == Py_None,
         .rows = malloc((spans.count + 1) * sizeof(Row)),
         .columns = calloc(width + 1, sizeof(Column)),
         .cells = malloc((spans.count * width + 1) * sizeof(Cell)),
     };
-    if (batch.rows && batch.columns && batch.cells && batch.height && measure(&batch, plan, &spans, stacked) &&
-        (columns = PyList_New(0)) && !fill(&batch, columns, pad))
-        Py_CLEAR(columns);
+    if (batch.rows && batch.columns && batch.cells && batch.height && find_rows(&batch, plan, &spans))
+        columns = fill(&batch, plan, &spans, stacked, pad);
     free(batch.rows);
     free(batch.columns);
     free(batch.cells);

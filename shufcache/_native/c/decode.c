@@ -1,4 +1,5 @@
-/* Bodies to Python objects, one record at a time. */
+/* Bodies to Python objects, one record at a time. A body is checked as it is read: nothing is returned, and no
+ * Python code sees a value, before its checksum has matched. */
 #include "kernel.h"
 
 #define DECODE_BYTES (1 << 18) /* one call decodes about this much, so large records are not held in bulk */
@@ -17,36 +18,36 @@ static bool read_count(const Node *node, Cursor *cursor, uint64_t *count) {
     return node->op == OP_LIST ? *count == (uint64_t)node->count : *count <= remaining(*cursor);
 }
 
-static PyObject *decode_items(const Node *node, Cursor *cursor) {
+static PyObject *decode_items(const Node *node, Cursor *cursor, Check *check) {
     uint64_t count;
     if (!read_count(node, cursor, &count)) return malformed();
     bool list = node->op == OP_LIST || node->op == OP_SEQUENCE;
     PyObject *items = list ? PyList_New((Py_ssize_t)count) : PyTuple_New((Py_ssize_t)count);
     for (Py_ssize_t i = 0; items && i < (Py_ssize_t)count; i++) {
-        PyObject *item = decode_node(&node->children[node->op == OP_SEQUENCE ? 0 : i], cursor);
+        PyObject *item = decode_node(&node->children[node->op == OP_SEQUENCE ? 0 : i], cursor, check);
         if (!item || (list ? PyList_SetItem(items, i, item) : PyTuple_SetItem(items, i, item))) Py_CLEAR(items);
     }
     return items;
 }
 
-static PyObject *decode_dict(const Node *node, Cursor *cursor) {
+static PyObject *decode_dict(const Node *node, Cursor *cursor, Check *check) {
     PyObject *dict = PyDict_New();
     for (Py_ssize_t i = 0; dict && i < node->count; i++) {
-        PyObject *value = decode_node(&node->children[i], cursor);
+        PyObject *value = decode_node(&node->children[i], cursor, check);
         if (!value || PyDict_SetItem(dict, PyTuple_GetItem(node->detail, i), value)) Py_CLEAR(dict);
         Py_XDECREF(value);
     }
     return dict;
 }
 
-static PyObject *decode_array(const Node *node, Cursor *cursor) {
+static PyObject *decode_array(const Node *node, Cursor *cursor, Check *check) {
     npy_intp shape[MAX_RANK];
     Cursor data;
     if (!read_array(node, cursor, shape, &data)) return malformed();
     PyArray_Descr *dtype = (PyArray_Descr *)Py_NewRef(node->detail);
     PyObject *array = PyArray_NewFromDescr(&PyArray_Type, dtype, node->rank, shape, NULL, NULL, 0, NULL);
     if (!array) return malformed();
-    memcpy(PyArray_DATA((PyArrayObject *)array), data.at, remaining(data));
+    check_copy(check, PyArray_DATA((PyArrayObject *)array), data);
     return node->op == OP_SCALAR ? PyArray_Return((PyArrayObject *)array) : array;
 }
 
@@ -63,7 +64,7 @@ static PyObject *decode_ints(Cursor *cursor) {
     return list;
 }
 
-PyObject *decode_node(const Node *node, Cursor *cursor) {
+PyObject *decode_node(const Node *node, Cursor *cursor, Check *check) {
     Cursor data;
     PyObject *value, *parts;
     double number;
@@ -81,17 +82,19 @@ PyObject *decode_node(const Node *node, Cursor *cursor) {
         return value ? value : malformed();
     case OP_BYTES:
         if (!read_blob(cursor, &data)) return malformed();
-        return PyBytes_FromStringAndSize((const char *)data.at, remaining(data));
+        if (remaining(data) < SUMMED_COPY_BYTES) return PyBytes_FromStringAndSize((char *)data.at, remaining(data));
+        if ((value = PyBytes_FromStringAndSize(NULL, remaining(data)))) check_copy(check, PyBytes_AsString(value), data);
+        return value;
     case OP_INTS: return decode_ints(cursor);
     case OP_SCALAR:
-    case OP_ARRAY: return decode_array(node, cursor);
-    case OP_DICT: return decode_dict(node, cursor);
+    case OP_ARRAY: return decode_array(node, cursor, check);
+    case OP_DICT: return decode_dict(node, cursor, check);
     case OP_WRAPPED:
-        if (!(parts = decode_items(node, cursor))) return NULL;
-        value = PyObject_CallObject(node->detail, parts);
+        if (!(parts = decode_items(node, cursor, check))) return NULL;
+        value = check_passes(check) ? PyObject_CallObject(node->detail, parts) : malformed();
         Py_DECREF(parts);
         return value;
-    default: return decode_items(node, cursor);
+    default: return decode_items(node, cursor, check);
     }
 }
 
@@ -119,9 +122,9 @@ bool skip_node(const Node *node, Cursor *cursor) {
     }
 }
 
-static PyObject *decode_whole(const Node *layout, Cursor body) {
-    PyObject *record = decode_node(layout, &body);
-    if (!record || !remaining(body)) return record;
+static PyObject *decode_whole(const Node *layout, Cursor body, Check check) {
+    PyObject *record = decode_node(layout, &body, &check);
+    if (!record || (!remaining(body) && check_passes(&check))) return record;
     Py_DECREF(record);
     return malformed();
 }
@@ -134,7 +137,7 @@ PyObject *py_parse(PyObject *self, PyObject *args) {
     const Plan *plan = plan_of(capsule);
     if (!plan) return NULL;
     if (layout < 0 || layout >= plan->root.count) return PyErr_Format(PyExc_IndexError, "no such layout");
-    return decode_whole(&plan->root.children[layout], (Cursor){data, data + size});
+    return decode_whole(&plan->root.children[layout], (Cursor){data, data + size}, (Check){.crc = -1});
 }
 
 PyObject *py_decode(PyObject *self, PyObject *args) {
@@ -148,16 +151,17 @@ PyObject *py_decode(PyObject *self, PyObject *args) {
 
     PyObject *records = PyList_New(0);
     size_t bytes = 0;
+    for (npy_intp row = start; row < start + PREFETCH_ROWS && row < spans.count; row++) spans_prefetch(&spans, row);
     for (npy_intp row = start; records && row < spans.count && bytes < DECODE_BYTES; row++) {
         Cursor body, next;
         spans_prefetch(&spans, row + PREFETCH_ROWS);
         if (!spans_body(&spans, row, &body)) break;
         if (row + 1 == spans.count || !spans_body(&spans, row + 1, &next)) next = body;
-        if (!body_intact(body, spans.rows[row].seed, next.at)) break;
+        Check check = {body, spans.rows[row].seed, next.at};
         bytes += remaining(body);
         const Node *layout = plan_layout(plan, spans.rows[row].part, &body);
         if (!layout) break;
-        PyObject *record = decode_whole(layout, body);
+        PyObject *record = decode_whole(layout, body, check);
         if (!record && PyErr_ExceptionMatches(PyExc_Exception)) { /* `parse` raises it when its turn comes */
             PyErr_Clear();
             break;

@@ -4,18 +4,6 @@
 /* A body past this size is measured to its end first, so that one past the limit is refused without a copy. */
 #define UNMEASURED_BYTES ((size_t)1 << 26)
 
-typedef struct {
-    uint8_t *data;
-    size_t size, capacity;
-    size_t budget; /* once the size passes this, bytes are counted and not kept */
-    uint8_t small[4096];
-} Output;
-
-typedef struct {
-    Output layout, body;
-    PyObject *dtypes, *lower, *trail;
-} Encoder;
-
 static bool encode_value(Encoder *encoder, PyObject *value, int depth);
 
 static bool refuse(PyObject *kind) {
@@ -24,7 +12,8 @@ static bool refuse(PyObject *kind) {
 }
 
 /* Sets `at` to where the new bytes go, or to NULL if they are only counted. */
-static inline bool extend(Output *output, size_t size, uint8_t **at) {
+static bool extend(Output *output, size_t size, uint8_t **at) {
+    *at = NULL;
     if (size > MAX_RECORD_BYTES - output->size) return refuse(PyExc_OverflowError);
     bool kept = output->size + size <= output->budget;
     if (kept && output->size + size > output->capacity) {
@@ -35,21 +24,26 @@ static inline bool extend(Output *output, size_t size, uint8_t **at) {
         output->data = data;
         output->capacity = capacity;
     }
-    *at = kept ? output->data + output->size : NULL;
+    if (kept) *at = output->data + output->size;
     output->size += size;
     return true;
 }
 
 static inline bool put(Output *output, const void *data, size_t size) {
     uint8_t *at;
-    if (!extend(output, size, &at)) return false;
+    if (output->size + size <= sizeof output->small) { /* there is always that much room */
+        at = output->data + output->size;
+        output->size += size;
+    } else if (!extend(output, size, &at)) {
+        return false;
+    }
     if (at) memcpy(at, data, size);
     return true;
 }
 
 static inline bool put_byte(Output *output, uint8_t byte) { return put(output, &byte, 1); }
 
-static bool put_varint(Output *output, uint64_t value) {
+static inline bool put_varint(Output *output, uint64_t value) {
     for (; value >= 0x80; value >>= 7)
         if (!put_byte(output, (uint8_t)value | 0x80)) return false;
     return put_byte(output, (uint8_t)value);
@@ -68,6 +62,15 @@ static bool put_text(Output *output, PyObject *text) {
     bool done = bytes && put_bytes(output, bytes);
     Py_XDECREF(bytes);
     return done;
+}
+
+/* Keys are short and recur, so for them that copy is welcome. */
+static bool put_key(Output *output, PyObject *key) {
+    Py_ssize_t size;
+    const char *data = PyUnicode_AsUTF8AndSize(key, &size);
+    if (data) return put_varint(output, size) && put(output, data, size);
+    PyErr_Clear(); /* it has a lone surrogate */
+    return put_text(output, key);
 }
 
 /* Encodes a container's item. On failure, adds the step to the trail that leads to the culprit. */
@@ -94,8 +97,20 @@ static bool encode_parts(Encoder *encoder, PyObject *owner, PyObject *parts, int
     return done;
 }
 
+/* A second walk gets the first one's answers: a user's encoder may use its value up, as reading a file does. */
+static PyObject *lower_once(Encoder *encoder, PyObject *value) {
+    if (!encoder->lowered && !(encoder->lowered = PyList_New(0))) return NULL;
+    Py_ssize_t at = 2 * encoder->lowered_count++;
+    if (at + 1 < PyList_Size(encoder->lowered) && PyList_GetItem(encoder->lowered, at) == value)
+        return Py_NewRef(PyList_GetItem(encoder->lowered, at + 1));
+    PyObject *lowered = PyObject_CallFunctionObjArgs(encoder->lower, value, NULL);
+    if (lowered && (PyList_Append(encoder->lowered, value) || PyList_Append(encoder->lowered, lowered)))
+        Py_CLEAR(lowered);
+    return lowered;
+}
+
 static bool encode_lowered(Encoder *encoder, PyObject *value, int depth) {
-    PyObject *tag, *parts, *lowered = PyObject_CallFunctionObjArgs(encoder->lower, value, NULL);
+    PyObject *tag, *parts, *lowered = lower_once(encoder, value);
     int nests;
     bool done = lowered && PyArg_ParseTuple(lowered, "OO!p", &tag, &PyTuple_Type, &parts, &nests) &&
                 (depth + nests <= MAX_NESTING || refuse(PyExc_RecursionError));
@@ -119,7 +134,7 @@ static bool encode_dict(Encoder *encoder, PyObject *dict, int depth) {
     Py_ssize_t count = PyDict_Size(dict), at = 0, i = 0;
     if (!put_byte(&encoder->layout, OP_DICT) || !put_varint(&encoder->layout, count)) return false;
     for (; i < count && PyDict_Next(dict, &at, &key, &value) && PyUnicode_CheckExact(key); i++)
-        if (!put_text(&encoder->layout, key) || !encode_item(encoder, dict, i, value, depth)) return false;
+        if (!put_key(&encoder->layout, key) || !encode_item(encoder, dict, i, value, depth)) return false;
     if (i == count && PyDict_Size(dict) == count) return true;
     PyErr_SetString(PyExc_RuntimeError, "dictionary changed size during iteration");
     return false;
@@ -191,11 +206,22 @@ static bool encode_list(Encoder *encoder, PyObject *list, int depth) {
 
 static bool is_raw(PyArray_Descr *dtype) { return !PyDataType_REFCHK(dtype) && PyDataType_ELSIZE(dtype) > 0; }
 
+static PyObject *tag_of(Encoder *encoder, PyArray_Descr *dtype) {
+    int slot = (unsigned)dtype->type_num % REMEMBERED_DTYPES;
+    /* The fields of a structured dtype can be renamed in place. */
+    if (encoder->last_dtypes[slot] == (PyObject *)dtype && !PyDataType_HASFIELDS(dtype)) return encoder->last_tags[slot];
+    PyObject *tag = PyObject_GetItem(encoder->dtypes, (PyObject *)dtype);
+    if (!tag) return NULL;
+    Py_XDECREF(encoder->last_dtypes[slot]);
+    Py_XDECREF(encoder->last_tags[slot]);
+    encoder->last_dtypes[slot] = Py_NewRef((PyObject *)dtype);
+    return encoder->last_tags[slot] = tag;
+}
+
 static bool encode_array(Encoder *encoder, PyArrayObject *array, int op) {
-    PyObject *tag = PyObject_GetItem(encoder->dtypes, (PyObject *)PyArray_DESCR(array));
+    PyObject *tag = tag_of(encoder, PyArray_DESCR(array));
     bool done = tag && put_byte(&encoder->layout, (uint8_t)op) && put_bytes(&encoder->layout, tag) &&
                 (op == OP_SCALAR || put_varint(&encoder->layout, PyArray_NDIM(array)));
-    Py_XDECREF(tag);
     for (int axis = 0; done && axis < PyArray_NDIM(array); axis++)
         done = put_varint(&encoder->body, PyArray_DIM(array, axis));
     size_t size = (size_t)PyArray_NBYTES(array);
@@ -248,44 +274,72 @@ static bool encode_value(Encoder *encoder, PyObject *value, int depth) {
     return encode_lowered(encoder, value, depth);
 }
 
-static PyObject *join(Encoder *encoder, PyObject *headers) {
-    PyObject *layout = PyBytes_FromStringAndSize((char *)encoder->layout.data, encoder->layout.size);
-    PyObject *header = layout ? PyObject_GetItem(headers, layout) : NULL, *result = NULL;
+static PyObject *header_of(Encoder *encoder) {
+    const Output *layout = &encoder->layout;
+    if (encoder->last_header && (size_t)PyBytes_Size(encoder->last_layout) == layout->size &&
+        !memcmp(PyBytes_AsString(encoder->last_layout), layout->data, layout->size))
+        return encoder->last_header;
+    Py_XDECREF(encoder->last_layout);
+    Py_XDECREF(encoder->last_header);
+    encoder->last_layout = PyBytes_FromStringAndSize((char *)layout->data, layout->size);
+    encoder->last_header = encoder->last_layout ? PyObject_GetItem(encoder->headers, encoder->last_layout) : NULL;
+    return encoder->last_header;
+}
+
+static bool walk(Encoder *encoder, PyObject *record, size_t budget) {
+    encoder->layout.size = encoder->body.size = encoder->lowered_count = 0;
+    encoder->body.budget = budget;
+    return encode_value(encoder, record, 0);
+}
+
+PyObject *encode_record(Encoder *encoder, PyObject *record) {
+    Output *body = &encoder->body;
+    bool done = walk(encoder, record, UNMEASURED_BYTES) &&
+                (body->size <= UNMEASURED_BYTES || walk(encoder, record, MAX_RECORD_BYTES));
+    Py_CLEAR(encoder->lowered);
+    PyObject *header = done ? header_of(encoder) : NULL, *result = NULL;
     char *data;
     Py_ssize_t size;
     if (header && !PyBytes_AsStringAndSize(header, &data, &size) &&
-        (size + encoder->body.size <= MAX_RECORD_BYTES || refuse(PyExc_OverflowError)) &&
-        (result = PyBytes_FromStringAndSize(NULL, size + encoder->body.size))) {
-        memcpy(PyBytes_AsString(result), data, size);
-        memcpy(PyBytes_AsString(result) + size, encoder->body.data, encoder->body.size);
-    }
-    Py_XDECREF(layout);
-    Py_XDECREF(header);
+        (size + body->size <= MAX_RECORD_BYTES || refuse(PyExc_OverflowError)) &&
+        (result = PyBytes_FromStringAndSize(NULL, size + body->size)))
+        memcpy((char *)memcpy(PyBytes_AsString(result), data, size) + size, body->data, body->size);
     return result;
 }
 
+static void output_open(Output *output) {
+    output->data = output->small;
+    output->capacity = sizeof output->small;
+    output->budget = MAX_RECORD_BYTES;
+}
+
+void encoder_open(Encoder *encoder) {
+    output_open(&encoder->layout);
+    output_open(&encoder->body);
+    encoder->lowered = encoder->last_layout = encoder->last_header = NULL;
+    memset(encoder->last_dtypes, 0, sizeof encoder->last_dtypes);
+    memset(encoder->last_tags, 0, sizeof encoder->last_tags);
+}
+
+void encoder_close(Encoder *encoder) {
+    if (encoder->layout.data != encoder->layout.small) free(encoder->layout.data);
+    if (encoder->body.data != encoder->body.small) free(encoder->body.data);
+    Py_XDECREF(encoder->last_layout);
+    Py_XDECREF(encoder->last_header);
+    for (int i = 0; i < REMEMBERED_DTYPES; i++) {
+        Py_XDECREF(encoder->last_dtypes[i]);
+        Py_XDECREF(encoder->last_tags[i]);
+    }
+}
+
 PyObject *py_encode(PyObject *self, PyObject *args) {
-    PyObject *record, *headers;
+    PyObject *record;
     Encoder encoder;
-    if (!PyArg_ParseTuple(args, "OOOOO!", &record, &headers, &encoder.dtypes, &encoder.lower, &PyList_Type,
+    if (!PyArg_ParseTuple(args, "OOOOO!", &record, &encoder.headers, &encoder.dtypes, &encoder.lower, &PyList_Type,
                           &encoder.trail))
         return NULL;
-    Output *outputs[2] = {&encoder.layout, &encoder.body};
-    for (int i = 0; i < 2; i++) {
-        outputs[i]->data = outputs[i]->small;
-        outputs[i]->size = 0;
-        outputs[i]->capacity = sizeof outputs[i]->small;
-    }
-    encoder.layout.budget = MAX_RECORD_BYTES;
-    encoder.body.budget = UNMEASURED_BYTES;
-    bool done = encode_value(&encoder, record, 0);
-    if (done && encoder.body.size > UNMEASURED_BYTES) {
-        encoder.layout.size = encoder.body.size = 0;
-        encoder.body.budget = MAX_RECORD_BYTES;
-        done = encode_value(&encoder, record, 0);
-    }
-    PyObject *result = done ? join(&encoder, headers) : NULL;
-    for (int i = 0; i < 2; i++)
-        if (outputs[i]->data != outputs[i]->small) free(outputs[i]->data);
-    return result;
+    encoder_open(&encoder);
+    PyObject *body = encode_record(&encoder, record);
+    encoder_close(&encoder);
+    return body;
 }

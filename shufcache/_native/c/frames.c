@@ -20,37 +20,11 @@ static bool buffer_at(PyObject *buffers, int64_t number, const uint8_t **data, i
     return true;
 }
 
-/* False, with no exception set, if the frame is not wholly inside its buffer. */
-bool spans_body(Spans *spans, npy_intp row, Cursor *body) {
-    Span span = spans->rows[row];
-    if (span.buffer != spans->last_buffer || span.buffer < 0) {
-        spans->last_buffer = -1;
-        if (!buffer_at(spans->buffers, span.buffer, &spans->last_data, &spans->last_size)) {
-            PyErr_Clear();
-            return false;
-        }
-        spans->last_buffer = span.buffer;
-    }
-    if (span.offset < 0 || span.length < 0 || span.offset > spans->last_size ||
-        span.length > spans->last_size - span.offset - (span.seed < 0 ? 0 : CRC_BYTES))
-        return false;
-    body->at = spans->last_data + span.offset;
-    body->end = body->at + span.length;
-    return true;
-}
-
-void spans_prefetch(Spans *spans, npy_intp row) {
-    Cursor body;
-    if (row >= spans->count || !spans_body(spans, row, &body)) return;
-    PREFETCH(body.at);
-    if (remaining(body) > CACHE_LINE) PREFETCH(body.at + CACHE_LINE);
-    PREFETCH(body.end + CRC_BYTES - 1);
-}
-
-/* Needs no GIL. */
-bool body_intact(Cursor body, int64_t seed, const uint8_t *upcoming) {
-    return seed < 0 ||
-           crc_extend((uint32_t)seed, body.at, remaining(body), upcoming) == (uint32_t)load_int(body.end, CRC_BYTES);
+bool spans_turn_to(Spans *spans, int64_t buffer) {
+    bool found = buffer_at(spans->buffers, buffer, &spans->last_data, &spans->last_size);
+    if (!found) PyErr_Clear();
+    spans->last_buffer = found ? buffer : -1;
+    return found;
 }
 
 PyObject *py_frame(PyObject *self, PyObject *args) {
@@ -70,8 +44,7 @@ PyObject *py_frame(PyObject *self, PyObject *args) {
         char *body;
         Py_ssize_t size;
         PyBytes_AsStringAndSize(PyTuple_GetItem(bodies, i), &body, &size);
-        uint32_t crc = crc_extend(salt ^ (uint32_t)(first + i), (uint8_t *)body, size, out);
-        memcpy(out, body, size);
+        uint32_t crc = crc_extend(salt ^ (uint32_t)(first + i), (uint8_t *)body, size, out, out);
         memcpy(out + size, &crc, CRC_BYTES);
         out += size + CRC_BYTES;
     }
@@ -129,7 +102,7 @@ PyObject *py_locate(PyObject *self, PyObject *args) {
 
 static void mark_damaged(const Spans *spans, const Cursor *bodies, const int64_t *seeds, npy_bool *marks) {
     for (npy_intp row = 0; row < spans->count; row++)
-        marks[row] = !bodies[row].at || !body_intact(bodies[row], seeds[row], bodies[row + 1].at);
+        marks[row] = !bodies[row].at || !check_passes(&(Check){bodies[row], seeds[row], bodies[row + 1].at});
 }
 
 PyObject *py_damaged(PyObject *self, PyObject *args) {

@@ -26,8 +26,10 @@
 
 #if defined(__GNUC__)
 #define PREFETCH(address) __builtin_prefetch(address)
+#define ALWAYS_INLINE inline __attribute__((always_inline))
 #else
 #define PREFETCH(address) ((void)(address))
+#define ALWAYS_INLINE inline
 #endif
 
 #define MAX_RECORD_BYTES ((size_t)1 << 31)
@@ -50,7 +52,7 @@ void *plain_array(PyObject *object, int type, int rank, npy_intp columns);
 
 /* crc.c */
 void crc_init(void);
-uint32_t crc_extend(uint32_t crc, const uint8_t *data, size_t size, const uint8_t *upcoming);
+uint32_t crc_extend(uint32_t crc, const uint8_t *data, size_t size, const uint8_t *upcoming, void *copy);
 PyObject *py_crc32c(PyObject *, PyObject *);
 
 /* order.c */
@@ -77,10 +79,15 @@ typedef struct {
     int64_t last_size;
 } Spans;
 
+/* A body's checksum, worked out as the body is read, so that large values are summed and copied in one go. */
+typedef struct {
+    Cursor rest; /* not yet summed */
+    int64_t crc; /* negative once there is nothing to check */
+    const uint8_t *upcoming;
+} Check;
+
 bool spans_open(Spans *spans, PyObject *buffers, PyObject *rows);
-bool spans_body(Spans *spans, npy_intp row, Cursor *body);
-void spans_prefetch(Spans *spans, npy_intp row);
-bool body_intact(Cursor body, int64_t seed, const uint8_t *upcoming);
+bool spans_turn_to(Spans *spans, int64_t buffer);
 PyObject *py_frame(PyObject *, PyObject *);
 PyObject *py_locate(PyObject *, PyObject *);
 PyObject *py_damaged(PyObject *, PyObject *);
@@ -114,13 +121,36 @@ const Node *plan_layout(const Plan *plan, int64_t part, Cursor *body);
 PyObject *py_compile(PyObject *, PyObject *);
 
 /* decode.c */
-PyObject *decode_node(const Node *node, Cursor *cursor);
+PyObject *decode_node(const Node *node, Cursor *cursor, Check *check);
 bool skip_node(const Node *node, Cursor *cursor);
 PyObject *py_decode(PyObject *, PyObject *);
 PyObject *py_parse(PyObject *, PyObject *);
 
-/* encode.c, batch.c */
+/* encode.c */
+#define REMEMBERED_DTYPES 16
+
+typedef struct {
+    uint8_t *data;
+    size_t size, capacity;
+    size_t budget; /* once the size passes this, bytes are counted and not kept */
+    uint8_t small[4096];
+} Output;
+
+typedef struct {
+    PyObject *headers, *dtypes, *lower, *trail; /* the caller's */
+    Output layout, body;
+    PyObject *lowered; /* each value of this record that went to `lower`, followed by what came back */
+    Py_ssize_t lowered_count;
+    PyObject *last_layout, *last_header, *last_dtypes[REMEMBERED_DTYPES], *last_tags[REMEMBERED_DTYPES];
+} Encoder;
+
+void encoder_open(Encoder *encoder);
+void encoder_close(Encoder *encoder);
+PyObject *encode_record(Encoder *encoder, PyObject *record);
 PyObject *py_encode(PyObject *, PyObject *);
+
+/* gather.c, batch.c */
+PyObject *py_gather(PyObject *, PyObject *);
 PyObject *py_fill(PyObject *, PyObject *);
 
 /* Reading a body. Each function is false where the bytes run out or make no sense. */
@@ -180,5 +210,56 @@ static inline int64_t load_int(const uint8_t *at, int width) {
 }
 
 static inline size_t remaining(Cursor cursor) { return (size_t)(cursor.end - cursor.at); }
+
+/* Finding a body. False, with no exception set, if its frame is not wholly inside its buffer. */
+static inline bool spans_body(Spans *spans, npy_intp row, Cursor *body) {
+    Span span = spans->rows[row];
+    if ((span.buffer != spans->last_buffer || span.buffer < 0) && !spans_turn_to(spans, span.buffer)) return false;
+    if (span.offset < 0 || span.length < 0 || span.offset > spans->last_size ||
+        span.length > spans->last_size - span.offset - (span.seed < 0 ? 0 : CRC_BYTES))
+        return false;
+    body->at = spans->last_data + span.offset;
+    body->end = body->at + span.length;
+    return true;
+}
+
+static inline void prefetch_body(Cursor body) {
+    PREFETCH(body.at);
+    if (remaining(body) > CACHE_LINE) PREFETCH(body.at + CACHE_LINE);
+    PREFETCH((const void *)((uintptr_t)body.end + CRC_BYTES - 1));
+}
+
+static inline void spans_prefetch(Spans *spans, npy_intp row) {
+    Cursor body;
+    if (row < spans->count && spans_body(spans, row, &body)) prefetch_body(body);
+}
+
+/* Checking a body. None of these needs the GIL. */
+
+#define SUMMED_COPY_BYTES 1024
+
+/* Copies a piece of the body that lies after every piece copied so far. */
+static inline void check_copy(Check *check, void *into, Cursor piece) {
+    size_t size = remaining(piece);
+    if (size == 8) {
+        memcpy(into, piece.at, 8); /* labels and other numbers: a move, not a call */
+    } else if (size < SUMMED_COPY_BYTES || check->crc < 0) {
+        memcpy(into, piece.at, size);
+    } else {
+        uint32_t crc = crc_extend((uint32_t)check->crc, check->rest.at, piece.at - check->rest.at, piece.at, NULL);
+        const uint8_t *upcoming = check->rest.end - piece.end < SUMMED_COPY_BYTES ? check->upcoming : piece.end;
+        check->crc = crc_extend(crc, piece.at, size, upcoming, into);
+        check->rest.at = piece.end;
+    }
+}
+
+/* Sums what is left, and compares. */
+static inline bool check_passes(Check *check) {
+    if (check->crc >= 0 && crc_extend((uint32_t)check->crc, check->rest.at, remaining(check->rest), check->upcoming,
+                                      NULL) != (uint32_t)load_int(check->rest.end, CRC_BYTES))
+        return false;
+    check->crc = -1;
+    return true;
+}
 
 #endif

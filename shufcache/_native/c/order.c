@@ -2,7 +2,7 @@
 #include "kernel.h"
 
 #define ROUNDS 8
-#define LANES 8 /* positions mixed side by side, to hide the multiplier's latency */
+#define LANES 32 /* positions mixed side by side, in vectors where the processor has them */
 
 typedef struct {
     uint64_t length, rows, columns, keys[ROUNDS];
@@ -11,11 +11,11 @@ typedef struct {
 static inline uint64_t add_hash(uint64_t value, uint64_t other, uint64_t key, uint64_t radix) {
     uint64_t hash = (other ^ key) * 0xbf58476d1ce4e5b9u;
     hash = (hash ^ hash >> 32) * 0x94d049bb133111ebu;
-    value += (hash >> 32) * radix >> 32;
-    return value >= radix ? value - radix : value;
+    value += (uint64_t)(uint32_t)(hash >> 32) * (uint32_t)radix >> 32;
+    return (int64_t)value >= (int64_t)radix ? value - radix : value;
 }
 
-static inline void mix(const Network *network, uint64_t *values, int lanes) {
+static ALWAYS_INLINE void mix(const Network *network, uint64_t *values, int lanes) {
     uint64_t row[LANES], column[LANES];
     for (int i = 0; i < lanes; i++) {
         row[i] = values[i] / network->columns;
@@ -29,6 +29,21 @@ static inline void mix(const Network *network, uint64_t *values, int lanes) {
     for (int i = 0; i < lanes; i++) values[i] = row[i] * network->columns + column[i];
 }
 
+static ALWAYS_INLINE void mix_all(const Network *network, uint64_t *values, npy_intp count) {
+    npy_intp i = 0;
+    for (; i + LANES <= count; i += LANES) mix(network, values + i, LANES);
+    for (; i < count; i++) mix(network, values + i, 1);
+}
+
+#if defined(__GNUC__) && defined(__x86_64__)
+__attribute__((target("avx2"))) static void mix_all_avx2(const Network *network, uint64_t *values, npy_intp count) {
+    mix_all(network, values, count);
+}
+#define MIX_ALL(...) (__builtin_cpu_supports("avx2") ? mix_all_avx2(__VA_ARGS__) : mix_all(__VA_ARGS__))
+#else
+#define MIX_ALL mix_all
+#endif
+
 static bool permute(const Network *network, uint64_t *values, npy_intp count) {
     npy_intp i;
     for (i = 0; i < count; i++) {
@@ -37,8 +52,7 @@ static bool permute(const Network *network, uint64_t *values, npy_intp count) {
             return false;
         }
     }
-    for (i = 0; i + LANES <= count; i += LANES) mix(network, values + i, LANES);
-    for (; i < count; i++) mix(network, values + i, 1);
+    MIX_ALL(network, values, count);
     for (i = 0; i < count; i++)
         while (values[i] >= network->length) mix(network, values + i, 1);
     return true;

@@ -1,8 +1,8 @@
 """The kernel's functions in Python and NumPy. `_kernel.pyi` documents them."""
 
 from shufcache._native.twin.decoding import compile, decode, fill, parse
-from shufcache._native.twin.encoding import encode
+from shufcache._native.twin.encoding import encode, gather
 from shufcache._native.twin.frames import damaged, frame, locate
 from shufcache._native.twin.order import permute
 
-__all__ = ["compile", "damaged", "decode", "encode", "fill", "frame", "locate", "parse", "permute"]
+__all__ = ["compile", "damaged", "decode", "encode", "fill", "frame", "gather", "locate", "parse", "permute"]

@@ -1,18 +1,20 @@
 """A record to its layout and its body. Types outside the core go to `lower`."""
 
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from time import monotonic
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shufcache._native import types as op
-from shufcache._native.types import MAX_NESTING, MAX_RECORD_BYTES, Lower, varint
+from shufcache._native.types import MAX_NESTING, MAX_RECORD_BYTES, Lower, Lowered, varint
 
 _INT64 = range(-(1 << 63), 1 << 63)
 # A body past this size is measured to its end first, so that one past the limit is refused without a copy.
 _UNMEASURED_BYTES = 1 << 26
+_BODY_OVERHEAD = 64  # what a body takes in memory beyond its bytes
 
 
 def encode(
@@ -22,14 +24,49 @@ def encode(
     lower: Lower,
     trail: list[tuple[Any, int]],
 ) -> bytes:
+    lowered: dict[int, tuple[object, Lowered]] = {}
+
+    def lower_once(value: object) -> Lowered:
+        """A user's encoder may use its value up, as reading a file does."""
+        if id(value) not in lowered:
+            lowered[id(value)] = value, lower(value)
+        return lowered[id(value)][1]
+
     for budget in (_UNMEASURED_BYTES, MAX_RECORD_BYTES):
-        encoder = _Encoder(dtypes, lower, trail, budget)
+        encoder = _Encoder(dtypes, lower_once, trail, budget)
         layout = encoder.value(record, 0)
         if encoder.size <= budget:
             break
     header = headers[layout]
     encoder.count(len(header))
     return header + encoder.body
+
+
+def gather(
+    items: Iterator[tuple[Any, int, Any]],
+    nothing: object,
+    bodies: list[bytes],
+    reached: list[tuple[Any, int]],
+    size: int,
+    seconds: float,
+    headers: dict[bytes, bytes],
+    *encoding: Any,
+) -> bool | tuple[Any, bytes | BaseException]:
+    due, known = monotonic() + seconds, len(headers)
+    for mark, _, record in items:
+        if record is not nothing:
+            try:
+                body = encode(record, headers, *encoding)
+            except BaseException as error:
+                return mark, error
+            if len(headers) != known:
+                return mark, body
+            bodies.append(body)
+            size -= len(body) + _BODY_OVERHEAD
+        reached[0] = mark, len(bodies)
+        if size <= 0 or monotonic() >= due:
+            return True
+    return False
 
 
 def _blob(data: bytes) -> bytes:
