@@ -150,7 +150,18 @@ def _manifest(document: dict[str, Any]) -> Manifest:
     _require(document["version"] == FORMAT_VERSION and _typed(document["count"], int) == manifest.count)
     _require(manifest.backend in BACKENDS and manifest.compression in COMPRESSIONS)
     _require(len({part.id for part in manifest.parts}) == len(manifest.parts))
+    if manifest.progress is not None:
+        _check_progress(manifest.progress, manifest.parts)
     return manifest
+
+
+def _check_progress(progress: dict[str, Any], parts: tuple[Part, ...]) -> None:
+    read = progress["mark"]
+    while type(read) is list:
+        read = read[0]
+    _typed(read, int, type(None))
+    _require(progress["length"] is None or (read or 0) <= progress["length"])
+    _require(not _typed(progress["open"], bool) or parts[-1].backend == "flat")
 
 
 def _part(stated: dict[str, Any], tables: list[tuple[bytes, ...]]) -> Part:

@@ -62,7 +62,7 @@ def _parse(cursor: Cursor, depth: int) -> Tree:
         if code == op.DICT:
             keys.append(cursor.text())
         children.append(_parse(cursor, depth + 1))
-    if code == op.SEQUENCE and not _takes_bytes(children[0]):
+    if len(set(keys)) < len(keys) or (code == op.SEQUENCE and not _takes_bytes(children[0])):
         raise malformed()
     detail = Rebuilder(tag, len(children)) if code == op.WRAPPED else tuple(keys)
     return Tree(code, detail, 0, tuple(children))

@@ -41,6 +41,12 @@ def _zone(key: str) -> zoneinfo.ZoneInfo:
         raise UnsupportedTypeError(f"This cache holds the time zone {key!r}. Install tzdata to read it.") from None
 
 
+def _dict(keys: list[Any], values: list[Any]) -> dict[Any, Any]:
+    if len(mapping := dict(zip(keys, values, strict=True))) < len(keys):
+        raise ValueError("two of its keys are equal")
+    return mapping
+
+
 def _size(shape: list[Any]) -> int:
     if not all(type(extent) is int and extent >= 0 for extent in shape):
         raise malformed()
@@ -78,7 +84,7 @@ _SIMPLE: dict[str, tuple[tuple[type, ...], Callable[..., Any]]] = {
     "int": ((bytes,), lambda data: int.from_bytes(data, "little", signed=True)),
     "complex": ((float, float), complex),
     "bytearray": ((bytes,), bytearray),
-    "dict": ((list, list), lambda keys, values: dict(zip(keys, values, strict=True))),
+    "dict": ((list, list), _dict),
     "set": ((list,), set),
     "frozenset": ((list,), frozenset),
     "date": ((int,), datetime.date.fromordinal),
