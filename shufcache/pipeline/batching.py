@@ -1,8 +1,8 @@
 """Making batches, and taking them apart."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, repeat
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from shufcache import kinds
 from shufcache.collate import ROOT, collate
 from shufcache.padding import Padding
 from shufcache.pipeline.ops import Block, Blocks, Indexed, Length, Op, When, ceil_div, each
+from shufcache.pipeline.roots import refuse_misleading
 
 Collate = Callable[[list[Any]], Any]
 
@@ -63,27 +64,39 @@ class BatchStream(Op):
             yield collate(records, self.padding) if self.collate is None else self.collate(records)
 
 
-def uncollate(batch: Any, field: str = ROOT) -> list[Any]:
+def uncollate(batch: Any) -> list[Any]:
     """A batch's records: each array or list is split along its first axis."""
+    sizes: dict[str, int] = {}
+    rows = _rows(batch, ROOT, sizes)
+    if len(set(sizes.values())) != 1:
+        found = ", ".join(f"{field} has {size}" for field, size in sizes.items()) or "it has none"
+        raise ValueError(f"Cannot unbatch {ROOT}: its fields need the same number of rows, but {found}.")
+    return list(rows)
+
+
+def _rows(batch: Any, field: str, sizes: dict[str, int]) -> Iterable[Any]:
+    """Notes each leaf's number of rows in `sizes`. Nesting with no leaf in it gives as many rows as are asked for."""
+
+    def members(keys: Iterable[Any], values: Iterable[Any], spelling: str) -> Iterable[tuple[Any, ...]]:
+        pairs = zip(keys, values, strict=True)
+        columns = [_rows(value, spelling.format(field, key), sizes) for key, value in pairs]
+        return zip(*columns, strict=False) if columns else repeat(())
+
     cls = type(batch)
     if isinstance(batch, Mapping):
         keys = list(batch)
-        return [dict(zip(keys, row, strict=True)) for row in _rows(batch.items(), "{}[{!r}]", field)]
+        return (dict(zip(keys, row, strict=True)) for row in members(keys, batch.values(), "{}[{!r}]"))
     if cls is tuple:
-        return _rows(enumerate(batch), "{}[{!r}]", field)
+        return members(range(len(batch)), batch, "{}[{!r}]")
     if kinds.is_named_tuple(cls) or kinds.is_dataclass(cls):
         fields = kinds.field_names(cls)
         extras = kinds.extra_names(batch, fields)
-        rows = _rows(((name, getattr(batch, name)) for name in fields + extras), "{}.{}", field)
-        return [kinds.assemble(cls, fields, extras, row) for row in rows]
-    if isinstance(batch, list) or len(getattr(batch, "shape", ())) > 0:
-        return list(batch)
-    raise TypeError(f"Cannot unbatch {field}: it is a single {cls.__name__}, not an array or a list.")
-
-
-def _rows(members: Any, spelling: str, field: str) -> list[tuple[Any, ...]]:
-    columns = {name: uncollate(value, name) for key, value in members if (name := spelling.format(field, key))}
-    if len(set(map(len, columns.values()))) != 1:
-        sizes = ", ".join(f"{name} has {len(column)}" for name, column in columns.items()) or "it is empty"
-        raise ValueError(f"Cannot unbatch {field}: its members need the same number of rows, but {sizes}.")
-    return list(zip(*columns.values(), strict=True))
+        rows = members(fields + extras, kinds.take_apart(batch, fields, extras), "{}.{}")
+        return (kinds.assemble(cls, fields, extras, row) for row in rows)
+    if not isinstance(batch, list) and len(getattr(batch, "shape", ())) == 0:
+        raise TypeError(f"Cannot unbatch {field}: it is a single {cls.__name__}, not an array or a list.")
+    if cls is not list and cls is not np.ndarray:
+        refuse_misleading(batch)  # a table has a shape too
+    leaves = list(batch)
+    sizes[field] = len(leaves)
+    return leaves

@@ -24,9 +24,11 @@ from shufcache.pipeline.ops import (
     When,
     blame,
     each,
+    in_round,
     through,
 )
-from shufcache.pipeline.roots import can_iterate, is_sequence
+from shufcache.pipeline.roots import can_iterate, is_sequence, refuse_misleading
+from shufcache.pipeline.sending import UnsendableError
 from shufcache.tracking import NOTHING, Mark, Tracked
 
 log = logging.getLogger("shufcache")
@@ -134,16 +136,22 @@ class MapStream(Follower):
     def tracked(self, when: When, mark: Mark = None) -> Tracked:
         before, skipped = mark or (None, 0)
         places: deque[tuple[Mark, int, bool]] = deque()
+        seeded = when.seeded or self.mapper.seed is not None
 
         def jobs() -> Iterator[tuple[Any, ...] | None]:
-            for mark, number, record in self.parent.tracked(when, before):
+            for mark, number, record in self.parent.tracked(when._replace(seeded=seeded), before):
                 places.append((mark, number, record is not NOTHING))
-                yield None if record is NOTHING else (record, when.epoch, number, when.round)
+                if record is NOTHING:
+                    yield None
+                elif seeded:
+                    yield record, when.epoch, int(number), in_round(number, when.round).round
+                else:
+                    yield record, when.epoch, number, when.round
 
         for result, error in self.mapper.outcomes(jobs(), when):
             before, number, exists = places.popleft()
             if error is not None:
-                if not (self.skip_errors and isinstance(error, Exception)):
+                if not self.skip_errors or not isinstance(error, Exception) or isinstance(error, UnsendableError):
                     blame(error, "map()", number)
                     raise error
                 exists, skipped = False, skipped + 1
@@ -177,6 +185,8 @@ def flatten(value: Any, when: When, who: str, start: int = 0) -> Iterator[Any]:
             f"The function given to {who} returned {type(value).__name__}, not a group of records. "
             "Return a list, a generator or a Stream; or use map() for one record each."
         )
+    if type(value) is not np.ndarray and hasattr(value, "shape"):
+        refuse_misleading(value)  # a table would give its columns
     if is_sequence(value) and (start or not hasattr(value, "__iter__")):
         return (value[position] for position in range(start, len(value)))
     return islice(value, start, None)

@@ -9,9 +9,9 @@ import math
 import threading
 from collections.abc import Generator, Iterator, Sequence
 from functools import cached_property
-from itertools import chain, count, islice, repeat, tee
+from itertools import chain, count, islice, repeat, starmap, tee
 from typing import Any, NamedTuple, Self, TypeVar
-from weakref import WeakValueDictionary
+from weakref import ref
 
 import numpy as np
 
@@ -33,18 +33,20 @@ class Running:
     """The generators of one pass that own threads or processes. A traceback can keep them alive; this ends them."""
 
     def __init__(self) -> None:
-        self._generators: WeakValueDictionary[int, Generator[Any, None, None]] = WeakValueDictionary()
-        self._numbers = count()
+        self._generators: dict[ref[Generator[Any, None, None]], None] = {}  # an ordered set
 
     def own(self, generator: Generator[T, None, None]) -> Iterator[T]:
-        self._generators[next(self._numbers)] = generator
+        generators = self._generators
+        generators[ref(generator, lambda dead: generators.pop(dead, None))] = None
         return generator
 
     def close(self) -> None:
         """Ends them in the order that they began, since a later one may be running in an earlier one's thread."""
-        for number in range(next(self._numbers)):
-            if generator := self._generators.get(number):
-                generator.close()
+        while begun := self._generators.copy():  # a thread may begin more of them until it has ended
+            for reference in begun:
+                self._generators.pop(reference, None)
+                if generator := reference():
+                    generator.close()
 
 
 class When(NamedTuple):
@@ -53,9 +55,24 @@ class When(NamedTuple):
     epoch: int
     round: int = 0  # of an enclosing repeat; indexed operations get theirs from each block instead
     running: Running | None = None
+    seeded: bool = False  # a seeded map lies ahead, so `tracked` must tell it each record's round
 
     def own(self, generator: Generator[T, None, None]) -> Iterator[T]:
         return self.running.own(generator) if self.running else generator
+
+
+class InRound(int):
+    """A record number that knows which round of a repeat it was read in."""
+
+    round: int
+
+
+def in_round(number: int, round_: int) -> InRound:
+    """A number that has its round already got it nearer the source, where nested repeats are all known."""
+    if not isinstance(number, InRound):
+        number = InRound(number)
+        number.round = round_
+    return number
 
 
 class Block(NamedTuple):
@@ -177,7 +194,11 @@ class Indexed(Op):
         return (list(islice(records, len(block.positions))) for block in blocks)
 
     def at(self, position: int, round_: int, when: When) -> Any:
-        return next(self.records(iter([Block(np.array([position], np.int64), round_)]), when))
+        running, block = Running(), Block(np.array([position], np.int64), round_)
+        try:
+            return next(self.records(iter([block]), When(when.epoch, when.round, running)))
+        finally:
+            running.close()
 
     def numbers(self, positions: Numbers, rounds: Numbers, when: When) -> tuple[Numbers, Numbers]:
         """The record numbers at these positions, and the rounds that they are read in."""
@@ -228,8 +249,13 @@ class Indexed(Op):
 
     def tracked(self, when: When, mark: Mark = None) -> Tracked:
         start = mark or 0
-        numbers = (self.numbers(*block, when)[0].tolist() for block in self._blocks(start, when))
-        return zip(count(start + 1), chain.from_iterable(numbers), self.after(start, when), strict=False)
+        places = (Block(*self.numbers(*block, when)) for block in self._blocks(start, when))
+        numbers: Iterator[int] = (
+            starmap(in_round, each(places))
+            if when.seeded
+            else chain.from_iterable(place.positions.tolist() for place in places)
+        )
+        return zip(count(start + 1), numbers, self.after(start, when), strict=False)
 
 
 class Leaf(Indexed):
@@ -310,6 +336,15 @@ def through(op: Indexed, parent: Indexed) -> Beneath:
     """`beneath` for an operation that treats every record alike, wherever it stands."""
     base, shuffles = parent.beneath()
     return op.rewired(base), shuffles
+
+
+def present(items: Tracked) -> Tracked:
+    return (item for item in items if item[2] is not NOTHING)
+
+
+def recounted(items: Tracked) -> Tracked:
+    """The marks of an operation that cannot seek, but keeps its records' numbers."""
+    return ((done, number, element) for done, (_, number, element) in enumerate(items, 1))
 
 
 def each(blocks: Blocks) -> Iterator[tuple[int, int]]:

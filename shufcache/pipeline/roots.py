@@ -126,13 +126,24 @@ class FromSequence(Indexed):
     def length(self) -> int:
         return len(self.source)
 
-    def records(self, blocks: Blocks, when: When) -> Iterator[Any]:
-        source = self.source
-        if len(source) != self.length:
+    def _unchanged(self) -> Any:
+        if len(self.source) != self.length:
             raise ValueError(
-                f"This sequence had {self.length} records and now has {len(source)}. A Dataset's length never "
+                f"This sequence had {self.length} records and now has {len(self.source)}. A Dataset's length never "
                 "changes: call from_sequence() again."
             )
+        return self.source
+
+    def at(self, position: int, round_: int, when: When) -> Any:
+        source = self._unchanged()
+        try:
+            return source[position]
+        except Exception as error:
+            blame(error, "the source", position)
+            raise
+
+    def records(self, blocks: Blocks, when: When) -> Iterator[Any]:
+        source = self._unchanged()
         for block in blocks:
             for number in block.positions.tolist():
                 try:

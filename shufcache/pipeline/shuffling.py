@@ -2,12 +2,26 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from shufcache import order
-from shufcache.pipeline.ops import Beneath, Follower, Indexed, Length, Moved, Numbers, Op, Shuffling, When, through
+from shufcache.pipeline.ops import (
+    Beneath,
+    Follower,
+    Indexed,
+    Length,
+    Moved,
+    Numbers,
+    Op,
+    Shuffling,
+    When,
+    present,
+    recounted,
+    through,
+)
 from shufcache.tracking import Mark, Tracked
 
 _DRAWS = 256
@@ -59,20 +73,24 @@ class BufferShuffle(Op):
     reshuffle: bool
 
     def elements(self, when: When) -> Iterator[Any]:
-        draws = self._draws(*((when.epoch, when.round) if self.reshuffle else (0, 0)))
-        buffer: list[Any] = []
+        return self._shuffled(self.parent.elements(when), when)
 
-        def pick() -> Any:
+    def tracked(self, when: When, mark: Mark = None) -> Tracked:
+        return recounted(self._shuffled(present(self.parent.tracked(when)), when))
+
+    def _shuffled(self, elements: Iterator[Any], when: When) -> Iterator[Any]:
+        draws = self._draws(*((when.epoch, when.round) if self.reshuffle else (0, 0)))
+        size = self.size
+        buffer = list(islice(elements, size - 1))
+        for element, draw in zip(elements, draws, strict=False):  # `element` stands in the last slot
+            slot = draw * size >> 64
+            if slot < size - 1:
+                element, buffer[slot] = buffer[slot], element
+            yield element
+        while buffer:
             slot = next(draws) * len(buffer) >> 64
             buffer[slot], buffer[-1] = buffer[-1], buffer[slot]
-            return buffer.pop()
-
-        for element in self.parent.elements(when):
-            buffer.append(element)
-            if len(buffer) == self.size:
-                yield pick()
-        while buffer:
-            yield pick()
+            yield buffer.pop()
 
     def _draws(self, epoch: int, round_: int) -> Iterator[int]:
         block = 0

@@ -7,10 +7,29 @@ from functools import cached_property
 from itertools import count, islice
 from typing import Any
 
-from shufcache.pipeline.ops import Beneath, Length, Moved, Numbers, Op, When, ceil_div, through
+from shufcache.pipeline.ops import (
+    Beneath,
+    Length,
+    Moved,
+    Numbers,
+    Op,
+    When,
+    ceil_div,
+    in_round,
+    present,
+    recounted,
+    through,
+)
 from shufcache.tracking import NOTHING, Mark, Tracked
 
-_ENDLESS_ROUNDS = 1 << 32  # the rounds set aside for an endless repeat, should it be cut short and repeated
+# The rounds set aside for an endless repeat, should it be cut short and repeated. Odd, so that wrapping loses no bit.
+_ENDLESS_ROUNDS = (1 << 32) + 1
+_ROUND_MASK = (1 << 62) - 1
+
+
+def _round(outer: Numbers, times: int | None, own: Numbers) -> Numbers:
+    """One number for a round within a round. It wraps, so that ints and int64 arrays agree at any depth."""
+    return ((outer * (times or _ENDLESS_ROUNDS) & _ROUND_MASK) + own) & _ROUND_MASK
 
 
 def _sliced(length: Length | None, start: int, limit: int | None) -> Length | None:
@@ -27,10 +46,6 @@ def _repeated(length: Length | None, times: int | None) -> Length | None:
     if times == 0 or length == 0:
         return 0
     return math.inf if times is None else length and length * times
-
-
-def _present(items: Tracked) -> Tracked:
-    return (item for item in items if item[2] is not NOTHING)
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,8 +76,7 @@ class SliceStream(Op):
         return self.limit is None and self.parent.endless
 
     def tracked(self, when: When, mark: Mark = None) -> Tracked:
-        kept = islice(islice(_present(self.parent.tracked(when)), self.start, None), self.limit)
-        return ((done, number, element) for done, (_, number, element) in enumerate(kept, 1))
+        return recounted(islice(islice(present(self.parent.tracked(when)), self.start, None), self.limit))
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,10 +108,10 @@ class ShardStream(Op):
         return _sharded(self.parent.cardinality, self.shards, self.index, self.remainder)
 
     def tracked(self, when: When, mark: Mark = None) -> Tracked:
-        return ((done, number, element) for done, (_, number, element) in enumerate(self._dealt(when), 1))
+        return recounted(self._dealt(when))
 
     def _dealt(self, when: When) -> Tracked:
-        items = _present(self.parent.tracked(when))
+        items = present(self.parent.tracked(when))
         if self.remainder == "keep":
             yield from islice(items, self.index, None, self.shards)
             return
@@ -121,7 +135,7 @@ class Repeat(Moved):
         own, positions = (0, positions) if self.parent.length == math.inf else divmod(positions, self.parent.length)
         if not isinstance(own, int) and (own == own[0]).all():
             own = int(own[0])
-        return positions, rounds * (self.times or _ENDLESS_ROUNDS) + own
+        return positions, _round(rounds, self.times, own)
 
     def beneath(self) -> Beneath:
         return through(self, self.parent)
@@ -136,12 +150,24 @@ class RepeatStream(Op):
     def cardinality(self) -> Length | None:
         return _repeated(self.parent.cardinality, self.times)
 
+    def _rounds(self, when: When) -> Iterator[When]:
+        return (when._replace(round=_round(when.round, self.times, own)) for own in islice(count(), self.times))
+
+    def tracked(self, when: When, mark: Mark = None) -> Tracked:
+        done = 0
+        for inner in self._rounds(when):
+            before = done
+            for _, number, element in self.parent.tracked(inner):
+                if element is not NOTHING:
+                    done += 1
+                    yield done, in_round(number, inner.round) if when.seeded else number, element
+            if done == before and self.times is None:  # repeating nothing for ever would hang
+                return
+
     def elements(self, when: When) -> Iterator[Any]:
-        for own in islice(count(), self.times):
+        for inner in self._rounds(when):
             element = NOTHING
-            for element in self.parent.elements(
-                when._replace(round=when.round * (self.times or _ENDLESS_ROUNDS) + own)
-            ):
+            for element in self.parent.elements(inner):
                 yield element
-            if element is NOTHING and self.times is None:  # repeating nothing for ever would hang
+            if element is NOTHING and self.times is None:
                 return

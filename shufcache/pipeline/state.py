@@ -1,6 +1,6 @@
 """A pass's place as a small JSON-safe dict, and the way back from it, into the same shape or another."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import zip_longest
 from typing import Any, NamedTuple
@@ -39,12 +39,20 @@ def _dealing(pipeline: Pipeline) -> _Dealing | None:
 
 def _signature(pipeline: Pipeline, dealing: _Dealing | None) -> list[str]:
     """What decides which element is at which position. One rank's state serves all, so a shard's index is left out."""
-    return [
+    steps = [
         each._step.outline("path", "patterns", "source", "index")
-        + ("" if each._inputs or each._op.cardinality is None else f" of {each._op.cardinality} records")
         for each in pipeline._lineage()
         if each._step.name != "prefetch" and not (dealing and each in dealing.steps)
     ]
+    return steps + [f"{length} records" for length in _source_lengths(pipeline._op)]
+
+
+def _source_lengths(op: Op) -> Iterator[int]:
+    """Asks the operations, not the Caches: a view keeps its build when the Cache that it came from is rebuilt."""
+    if isinstance(op, Indexed) and not op.inputs:
+        yield op.length
+    for parent in op.inputs:
+        yield from _source_lengths(parent)
 
 
 def saved(pipeline: Pipeline, place: Place, epoch: int) -> dict[str, Any]:
@@ -68,7 +76,7 @@ def restored(pipeline: Pipeline, state: Mapping[str, Any]) -> Place:
             raise _mismatch(theirs, ours)
     place = Place(_count(state, "epoch"), _count(state, "taken"))
     if dealing:
-        place.offset, shards, batch = _count(state, "offset"), _count(state, "shards"), _count(state, "batch")
+        place.offset, shards, batch = _count(state, "offset"), _count(state, "shards", 1), _count(state, "batch", 1)
         if (shards, batch) != (dealing.shard.shards, dealing.batch):
             place.offset, place.taken = place.offset + place.taken * shards * batch, 0
     return place
@@ -83,9 +91,9 @@ def resumed_op(pipeline: Pipeline, place: Place) -> Op:
     return rebuilt(pipeline._op) if place.offset else pipeline._op
 
 
-def _count(state: Mapping[str, Any], name: str) -> int:
+def _count(state: Mapping[str, Any], name: str, least: int = 0) -> int:
     value = state.get(name)
-    if type(value) is not int or value < 0:
+    if type(value) is not int or value < least:
         raise _not_a_state(name)
     return value
 

@@ -7,7 +7,6 @@ by themselves when their parent dies.
 
 import json
 import os
-import pickle
 import signal
 import struct
 import subprocess
@@ -19,6 +18,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from queue import SimpleQueue
 from typing import IO, Any
+
+from shufcache.pipeline import sending
+from shufcache.pipeline.sending import UnsendableError
 
 Job = tuple[Any, ...] | None  # a function's arguments; None holds a place and calls nothing
 Chunk = list[Job]
@@ -36,17 +38,15 @@ def attempt(fn: Callable[..., Any], job: Job) -> Outcome:
         return None, error
 
 
-def _dumps(value: object, what: str) -> bytes:
-    import cloudpickle
-
-    try:
-        data: bytes = cloudpickle.dumps(value)
-    except Exception as error:
-        raise TypeError(
-            f"map(processes=True) cannot send {what} between processes: {error}. Use threads (processes=False), "
-            "or open files, locks and connections inside the function."
-        ) from error
-    return data
+def _unsendable(values: list[Any], what: str) -> dict[int, UnsendableError]:
+    """Which of these keep their chunk from being sent, so that each can fail in its own turn."""
+    errors = {}
+    for row, value in enumerate(values):
+        try:
+            sending.to_worker(value, what)
+        except UnsendableError as error:
+            errors[row] = error
+    return errors
 
 
 def _send(pipe: IO[bytes], data: bytes) -> None:
@@ -102,7 +102,7 @@ class _Process:
 
 class ProcessPool:
     def __init__(self, fn: Callable[..., Any], workers: int) -> None:
-        function = _dumps(fn, "this function")
+        function = sending.to_worker(fn, "this function")
         self._processes = [_Process(function) for _ in range(workers)]
         self._idle: SimpleQueue[_Process] = SimpleQueue()
         self._owner = os.getpid()
@@ -111,7 +111,11 @@ class ProcessPool:
 
     def run(self, chunk: Chunk) -> tuple[list[Outcome], float]:
         """The outcomes of a chunk, and the seconds that a worker spent on it. Any thread may call this."""
-        request = _dumps(chunk, "a record")
+        try:
+            request, errors = sending.to_worker(chunk, "a record"), {}
+        except UnsendableError:
+            errors = _unsendable(chunk, "a record")
+            request = sending.to_worker([None if row in errors else job for row, job in enumerate(chunk)], "a record")
         process = self._idle.get()
         try:
             began = time.monotonic()
@@ -119,9 +123,11 @@ class ProcessPool:
             took = time.monotonic() - began
         finally:
             self._idle.put(process)
-        outcomes, failure = pickle.loads(reply)
+        outcomes, failure = sending.from_worker(reply)
         if failure:
             raise failure
+        for row, reason in errors.items():
+            outcomes[row] = None, reason
         return outcomes, took
 
     def close(self) -> None:
@@ -150,15 +156,22 @@ def serve() -> None:
         while True:
             request = _receive(requests)
             try:
-                fn = fn or pickle.loads(function)
-                outcomes = [attempt(fn, job) for job in pickle.loads(request)]
-                sendable = [(result, None if error is None else _portable(error)) for result, error in outcomes]
-                reply = _dumps((sendable, None), "a result")
+                fn = fn or sending.from_parent(function)
+                reply = _reply([attempt(fn, job) for job in sending.from_parent(request)])
             except Exception as error:
-                reply = _dumps((None, _portable(error)), "an error")
+                reply = sending.to_parent((None, _portable(error)), "an error")
             sys.stdout.flush()
             _send(replies, reply)
     os._exit(0)
+
+
+def _reply(outcomes: list[Outcome]) -> bytes:
+    sendable = [(result, None if error is None else _portable(error)) for result, error in outcomes]
+    with suppress(UnsendableError):
+        return sending.to_parent((sendable, None), "a result")
+    for row, error in _unsendable(sendable, "a result").items():
+        sendable[row] = None, error
+    return sending.to_parent((sendable, None), "a result")
 
 
 def _end_with_parent(parent: int) -> None:
@@ -189,6 +202,6 @@ def _portable(error: BaseException) -> object:
     error.add_note(f"In a worker process:\n{report.rstrip()}")
     for candidate in (error, _Revived(error)):
         with suppress(Exception):
-            if str(pickle.loads(_dumps(candidate, "an error"))) == str(error):
+            if str(sending.round_trip(candidate)) == str(error):
                 return candidate
     return RuntimeError(f"A worker process raised an error that cannot be sent back:\n{report}")
