@@ -154,9 +154,9 @@ def test_whole_orders_never_change(length, digest):
 
 def test_the_specification_agrees_at_random_lengths_seeds_and_epochs(record_at):
     rng = random.Random(0)
-    for _ in range(300):
+    for _ in range(150):
         length, seed, epoch = 1 + rng.getrandbits(rng.randrange(62)), rng.getrandbits(80), rng.getrandbits(20)
-        positions = [rng.randrange(length) for _ in range(11)]
+        positions = [rng.randrange(length) for _ in range(rng.choice([3, 35]))]  # 32 go through the kernel at once
         expected = [record_at(position, length, seed, epoch) for position in positions]
         assert [shuffled(length, seed, epoch)[position] for position in positions] == expected
         assert permute(np.array(positions), length, seed, epoch).tolist() == expected

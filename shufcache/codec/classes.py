@@ -31,11 +31,13 @@ def register(cls: type[T], name: str, encode: Callable[[T], Any], decode: Callab
     `encode` turns an instance of exactly `cls` into any supported value, and `decode` turns that back.
     Only `name` is stored, so the class can be moved or renamed.
 
-    >>> from fractions import Fraction
     >>> import shufcache as sc
-    >>> sc.register(Fraction, "fraction", Fraction.as_integer_ratio, lambda pair: Fraction(*pair))
-    >>> list(sc.cache([Fraction(1, 3)]).adapt())
-    [Fraction(1, 3)]
+    >>> class Celsius:
+    ...     def __init__(self, degrees):
+    ...         self.degrees = degrees
+    >>> sc.register(Celsius, "celsius", lambda value: value.degrees, Celsius)
+    >>> sc.cache([Celsius(21.5)]).adapt()[0].degrees
+    21.5
     """
     if not (isinstance(cls, type) and isinstance(name, str) and callable(encode) and callable(decode)):
         raise TypeError("register() takes a class, a name, and two functions: encode and decode.")

@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import gc
+import io
 import subprocess
 import sys
 import types
@@ -300,3 +301,22 @@ def test_a_member_that_its_enum_does_not_list_is_refused():
 
     with pytest.raises(sc.UnsupportedTypeError, match="does not list this member"):
         stored([Open(2)])
+
+
+@pytest.mark.parametrize("size", [0, 65 << 20], ids=["small", "measured before it is copied"])
+def test_encode_is_called_once_for_each_value(size):
+    sc.register(io.BytesIO, "file", io.BytesIO.read, io.BytesIO)  # a second call would find nothing left
+    before, blob, after = stored([(io.BytesIO(b"before"), bytes(size), [io.BytesIO(b"after")])])[0]
+    assert (before.read(), len(blob), after[0].read()) == (b"before", size, b"after")
+
+
+def test_decode_never_sees_a_damaged_value(tmp_path):
+    seen = []
+    sc.register(Box, "box", lambda box: box.content, seen.append)
+    stored([(Box(b"intact"), bytes(2000))], tmp_path).close()
+    [file] = tmp_path.glob("*.flat")
+    file.write_bytes(file.read_bytes().replace(b"intact", b"broken"))
+    for read in sc.load(tmp_path), sc.load(tmp_path).batch(1):
+        with pytest.raises(sc.CorruptCacheError):
+            list(read)
+    assert b"broken" not in seen

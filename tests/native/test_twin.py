@@ -43,7 +43,7 @@ def test_the_switch_reaches_both_writing_and_reading(monkeypatch):
         monkeypatch.setattr(twin, name, lambda *given, name=name, real=real: called.add(name) or real(*given))
     with running_on(twin), sc.cache(range(2000)).adapt() as data:
         assert len(list(data.batch(1000))) == 2
-    assert called >= {"compile", "fill", "permute"}
+    assert called >= {"gather", "compile", "fill", "permute"}
 
 
 def test_both_write_the_same_bytes_for_every_kind_of_value():
