@@ -31,7 +31,7 @@ class Folder:
         if not isinstance(path, str | os.PathLike):
             raise TypeError(f"A cache's path is a str or a Path, not {type(path).__name__}.")
         text = os.fsdecode(path)
-        if not text or re.match(r"\w{2,}://", text):
+        if not text or re.match(r"\w{2,}:/", text):  # a Path turns a URL's two slashes into one
             raise ValueError(f"A cache's path names a local folder, which {text!r} does not.")
         self.path = Path(text).expanduser().absolute()
 

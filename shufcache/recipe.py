@@ -1,5 +1,6 @@
 """How a cache is made: a user's source and settings, turned into the job that `adapt/` runs."""
 
+import os
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -25,12 +26,12 @@ def as_stream(source: Any) -> Stream:
     return from_sequence(source) if roots.is_sequence(source) else from_iterable(source)
 
 
-def _builds_read(op: Op) -> Iterator[str]:
+def _caches_read(op: Op) -> Iterator[Stored]:
     """Asks the operations, not the Caches: a view keeps its build when the Cache that it came from is rebuilt."""
     if isinstance(op, Stored):
-        yield f"build {op.reader.build.manifest.build}"
+        yield op
     for parent in op.inputs:
-        yield from _builds_read(parent)
+        yield from _caches_read(parent)
 
 
 @dataclass(frozen=True)
@@ -44,8 +45,19 @@ class Recipe:
     def _origin(self) -> Origin:
         source = as_stream(self.source)
         lineage = list(source._lineage())
-        steps = [*_builds_read(source._op), *(outline for stream in lineage if (outline := stream._outline()))]
-        return self.demand.origin(self.folder, steps, (maker for s in lineage for maker in s._step.makers()))
+        steps = [f"build {self._other_build(stored)}" for stored in _caches_read(source._op)]
+        steps += [outline for stream in lineage if (outline := stream._outline())]
+        makers = (maker for stream in lineage for maker in stream._step.makers())
+        file_lists = [s._op.source for s in lineage if not s._inputs and isinstance(s._op, roots.Files)]
+        return self.demand.origin(self.folder, steps, makers, file_lists)
+
+    def _other_build(self, stored: Stored) -> str:
+        """A cache built from itself would never be current: each run would apply the pipeline once more."""
+        if os.path.realpath(stored.folder.path) == os.path.realpath(self.folder.path):
+            raise ValueError(
+                f"This source reads the cache {self.folder}, so it cannot be stored there. Choose another path."
+            )
+        return stored.reader.build.manifest.build
 
     def find(self) -> Build:
         """The complete and current build that the folder holds already."""

@@ -116,7 +116,7 @@ def _starting_point(job: Job, origin: Origin, source: Source, current: Build | N
 def _obstacle(job: Job, origin: Origin, source: Source, checkpoint: Manifest) -> str | None:
     """Why a checkpoint cannot be continued."""
     progress = checkpoint.progress
-    if not isinstance(progress, dict) or not progress.keys() >= {"mark", "length", "open"}:
+    if progress is None:
         return "its checkpoint is damaged"
     if not source.seekable:
         return "this source cannot seek"

@@ -21,14 +21,36 @@ def fingerprints(patterns: Sequence[Path], own_folder: Path) -> Iterator[str]:
             found = glob.glob(str(pattern.relative_to(root)), root_dir=root, recursive=True)
             matches = [str(root / name) for name in found]
         if not matches:
-            raise FileNotFoundError(
-                f"depends_on names {str(pattern)!r}, which matches no file. Nothing was changed. "
-                "To read an existing cache without its source files, use shufcache.load()."
-            )
+            raise _missing(f"depends_on names {str(pattern)!r}, which matches no file")
         for path in sorted({path for match in matches for path in _files(match, own)}):
-            status = os.stat(path)
-            name = os.path.relpath(path, root).replace(os.sep, "/")
-            yield f"{name} {status.st_size} {status.st_mtime_ns}"
+            yield _line(path, os.path.relpath(path, root))
+
+
+def listed_fingerprints(paths: Sequence[str], own_folder: Path) -> Iterator[str]:
+    """A line for each of a source's own files. Names are relative to the deepest folder that holds them all."""
+    own = os.path.realpath(own_folder)
+    places = [os.path.split(path) for path in paths]
+    folders = {folder for folder, _ in places}  # few, where files may be millions
+    routes = {folder: Path(os.path.abspath(folder)).parts for folder in folders if os.path.realpath(folder) != own}
+    shared = len(list(takewhile(lambda names: len(set(names)) == 1, zip(*routes.values(), strict=False))))
+    prefixes = {folder: "".join(f"{name}/" for name in route[shared:]) for folder, route in routes.items()}
+    for path, (folder, name) in zip(paths, places, strict=True):
+        if folder in prefixes:
+            yield _line(path, prefixes[folder] + name)
+
+
+def _line(path: str, name: str) -> str:
+    try:
+        status = os.stat(path)
+    except FileNotFoundError:
+        raise _missing(f"The cache depends on {path!r}, which is gone") from None
+    return f"{name.replace(os.sep, '/')} {status.st_size} {status.st_mtime_ns}"
+
+
+def _missing(what: str) -> FileNotFoundError:
+    return FileNotFoundError(
+        f"{what}. Nothing was changed. To read an existing cache without its source files, use shufcache.load()."
+    )
 
 
 def _files(path: str, own: str, above: frozenset[str] = frozenset()) -> Iterator[str]:

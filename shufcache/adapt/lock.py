@@ -2,6 +2,7 @@
 
 import os
 import platform
+import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import TYPE_CHECKING
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from filelock import BaseFileLock
 
 _QUIET_SECONDS = 1.0
+_held: set[tuple[int, int, str]] = set()  # process, thread and folder
 
 
 def _acquire(folder: Folder, seconds: float) -> "BaseFileLock | None":
@@ -32,6 +34,12 @@ def _acquire(folder: Folder, seconds: float) -> "BaseFileLock | None":
 def writing(folder: Folder) -> Iterator[None]:
     """Wait, for as long as it takes, to be the folder's only writer. Leaves no unneeded file behind."""
     folder.refuse_foreign()
+    holder = os.getpid(), threading.get_ident(), os.path.realpath(folder.path)
+    if holder in _held:
+        raise ValueError(
+            f"{folder} is already being written by the adapt() that reads this source, and this call would wait for "
+            "it for ever. Give each cache its own path."
+        )
     with folder.explaining_failures():
         disk.make_folder(folder.path)
         lock = _acquire(folder, _QUIET_SECONDS)
@@ -40,8 +48,10 @@ def writing(folder: Folder) -> Iterator[None]:
         while lock is None:
             lock = _acquire(folder, 3600)
     try:
+        _held.add(holder)
         yield
     finally:
+        _held.discard(holder)
         _sweep_and_release(folder, lock)
 
 
@@ -59,6 +69,7 @@ def announce(folder: Folder) -> bool:
     unfinished = note.exists()
     with closing(disk.Appender(note)) as file:
         file.write(f"process {os.getpid()} on {platform.node()}".encode(errors="replace"))
+        file.flush()
     return unfinished
 
 

@@ -1,9 +1,11 @@
 """The progress bar."""
 
+import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import Any
 
 
 def _is_watched() -> bool:
@@ -13,6 +15,14 @@ def _is_watched() -> bool:
         return in_notebook or sys.stderr.isatty()
     except (AttributeError, ValueError):  # stderr is None, closed, or a logger's stand-in that can only write
         return False
+
+
+def _shape() -> dict[str, Any]:
+    """A container's or a job scheduler's terminal may claim to have no size, and tqdm then draws nothing."""
+    with suppress(AttributeError, ValueError, OSError):
+        if 0 in os.get_terminal_size(sys.stderr.fileno()):
+            return {"ncols": 80, "nrows": 24}
+    return {"dynamic_ncols": True}
 
 
 @contextmanager
@@ -27,5 +37,5 @@ def progress_bar(
         warnings.simplefilter("ignore")  # a notebook without widgets gets a text bar, which needs no remark
         from tqdm.auto import tqdm
 
-    with tqdm(desc=label, unit=unit, total=total, initial=start, unit_scale=True, dynamic_ncols=True) as bar:
+    with tqdm(desc=label, unit=unit, total=total, initial=start, unit_scale=True, **_shape()) as bar:
         yield lambda done: bar.update(done - bar.n)

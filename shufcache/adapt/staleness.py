@@ -4,9 +4,9 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -44,15 +44,18 @@ class Demand:
     key: str | None
     depends_on: tuple[Path, ...]
 
-    def origin(self, folder: Folder, steps: Iterable[str], makers: Iterable[object]) -> Origin:
-        """The origin that a build begun now would have."""
+    def origin(
+        self, folder: Folder, steps: Iterable[str], makers: Iterable[object], file_lists: Sequence[Sequence[str]]
+    ) -> Origin:
+        """The origin that a build begun now would have. `file_lists` are the source's own files."""
         listed: list[str] = []
         digest = hashlib.sha256()
-        for line in files.fingerprints(self.depends_on, folder.path):
+        of_source = (files.listed_fingerprints(paths, folder.path) for paths in file_lists)
+        for line in chain(files.fingerprints(self.depends_on, folder.path), *of_source):
             digest.update(os.fsencode(line) + b"\0")
             if len(listed) < _LISTED_FILES:
                 listed.append(line)
-        summary = digest.hexdigest()[:32] if self.depends_on else None
+        summary = digest.hexdigest()[:32] if self.depends_on or file_lists else None
         return Origin(self.key, summary, tuple(listed), tuple(steps), code.digest(makers))
 
 
@@ -92,7 +95,7 @@ def _changed_files(stored: Origin, wanted: Origin) -> str:
             if old == new:
                 return f"the file {new!r} has changed"
             return f"the file {new!r} is new" if new and new not in names else f"the file {old!r} is gone"
-    return "a file in depends_on has changed"
+    return "one of the files that it depends on has changed"
 
 
 def why_not_continued(stored: Origin, wanted: Origin) -> str | None:

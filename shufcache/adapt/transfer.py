@@ -61,10 +61,11 @@ def _resolve(inputs: Sequence[Build | None], current: Build | None) -> list[Buil
             builds.append(current)
         elif held.isdisjoint(_ingredients(build)):
             builds.append(build)
+            held.update(_ingredients(build))
         elif not held.issuperset(_ingredients(build)):
             raise ValueError(
-                f"{str(current.store.folder)!r} already holds some of the records of {str(build.store.folder)!r}, "
-                "and would hold them twice. Merge only the caches that are new."
+                f"{str(current.store.folder)!r} would hold some of the records of {str(build.store.folder)!r} "
+                "twice. Merge only the caches that are new."
             )
     return builds
 

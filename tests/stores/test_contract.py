@@ -21,7 +21,7 @@ def noise(number, size):
 
 
 SHAPES = {
-    "none": lambda: [],
+    "none": list,
     "one": lambda: [{"x": 1}],
     "empty values": lambda: [b"", "", None, (), {}, []] * 3,
     "alike": lambda: [{"x": np.full(5, n, np.float32), "y": n} for n in range(700)],
@@ -156,3 +156,17 @@ def test_2000_parts_work_under_a_limit_of_256_descriptors(store, tmp_path):
     store(["a", "bb"], "a"), store(["ccc"], "b")
     right = list(sc.from_sequence(["a", "bb", "ccc"] * 1000).shuffle())
     assert run(code, tmp_path) == [2000, [], right, right]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_private_memory_stays_flat_while_a_cache_is_read(store):
+    code = """
+        def private():
+            with open("/proc/self/status") as status:
+                return next(int(line.split()[1]) << 10 for line in status if line.startswith("RssAnon"))
+
+        data = sc.load(sys.argv[1])
+        sizes = [private() for view in (data, data.batch(16)) for _ in view]
+        print(max(sizes) - sizes[0])
+    """
+    assert run(code, store(np.full(64 << 10, n % 256, np.uint8) for n in range(1024))) < 32 << 20
