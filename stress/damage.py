@@ -1,7 +1,6 @@
 """A flipped byte or a cut in one of a cache's files. Every read must give the right record or CorruptCacheError."""
 
 import random
-import resource
 import tempfile
 from contextlib import suppress
 from itertools import product
@@ -9,18 +8,10 @@ from pathlib import Path
 
 import shufcache as sc
 from stress.scenarios import LENGTH, hurried, record, without_syncs
-from stress.trial import Child, Tally, expect
+from stress.trial import Child, Tally, expect, limit_memory
 
 _CASES_PER_CHILD = 250
-_SPARE_BYTES = 256 << 20
 _TARGETS = {"data": "*.flat", "index": "*.index", "manifest": "manifest.json", "LMDB pages": "*.lmdb"}
-
-
-def _limit_memory():
-    """A huge allocation then raises MemoryError, which is a violation."""
-    with suppress(FileNotFoundError):
-        mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-        resource.setrlimit(resource.RLIMIT_AS, (mapped + _SPARE_BYTES,) * 2)
 
 
 def _harmed(content, rng):
@@ -67,7 +58,7 @@ def _outcome(path, records):
 
 
 def _trials(caches, numbers, seed):
-    _limit_memory()
+    limit_memory()
     tally = Tally()
     for number in numbers:
         rng = random.Random(f"{seed} {number}")

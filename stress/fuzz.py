@@ -26,10 +26,9 @@ import zstandard
 
 import shufcache as sc
 from shufcache._native import kernel, twin
-from stress.damage import _limit_memory as limit_memory
 from stress.forging import blob, forge, sign, take_apart, varint
 from stress.scenarios import without_syncs
-from stress.trial import Child, Tally, expect
+from stress.trial import Child, Tally, expect, limit_memory
 
 _CASES_PER_CHILD = 1000
 _NUMBERS = [

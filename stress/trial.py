@@ -2,13 +2,16 @@
 
 import os
 import pickle
+import resource
 import signal
 import sys
 import traceback
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 HANG_SECONDS = 300
+_SPARE_BYTES = 256 << 20
 
 
 class Tally(Counter):
@@ -30,6 +33,13 @@ def expect(condition, message):
     """An assertion that `python -O` keeps."""
     if not condition:
         raise AssertionError(message)
+
+
+def limit_memory():
+    """A huge allocation then raises MemoryError, which is a violation."""
+    with suppress(FileNotFoundError):
+        mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (mapped + _SPARE_BYTES,) * 2)
 
 
 class Child:
