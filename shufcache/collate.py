@@ -151,15 +151,19 @@ def _stack(arrays: list[NDArray[Any]], padding: Padding | None, field: str) -> N
     shapes, dtypes = {array.shape for array in arrays}, {array.dtype for array in arrays}
     largest = (len(arrays), *_largest(shapes, padding, field))
     dtype = _common(dtypes, field)
+    batch = None
     if padding and (len(shapes) > 1 or padding.shape(largest, field) != largest):
         batch = padding.allocate(largest, dtype, field)
-    elif len(dtypes) == 1 and not dtype.hasobject:
-        return np.array(arrays, dtype)
-    else:
-        batch = np.empty(largest, dtype)
-    for row, array in enumerate(arrays):
-        corner: Any = (row, *map(slice, array.shape), ...)
-        batch[corner] = array
+    try:
+        if batch is None:
+            if len(dtypes) == 1 and not dtype.hasobject:
+                return np.array(arrays, dtype)
+            batch = np.empty(largest, dtype)
+        for row, array in enumerate(arrays):
+            corner: Any = (row, *map(slice, array.shape), ...)
+            batch[corner] = array
+    except ValueError as error:  # too many axes or items for NumPy, or bytes that are no text
+        raise ValueError(f"Cannot batch {field} ({error}). batch(..., collate=list) takes any records.") from None
     return batch
 
 

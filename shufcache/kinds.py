@@ -79,8 +79,10 @@ def extra_names(instance: Any, fields: Sequence[str]) -> tuple[str, ...]:
 
 def take_apart(instance: Any, fields: tuple[str, ...], extras: tuple[str, ...]) -> tuple[Any, ...]:
     """The values of a named tuple or a dataclass. `assemble` is the way back."""
-    values = instance if isinstance(instance, tuple) else [getattr(instance, name) for name in fields]
-    return (*values, *[vars(instance)[name] for name in extras])
+    state = getattr(instance, "__dict__", {})
+    if not isinstance(instance, tuple):
+        instance = [state[name] if name in state else getattr(instance, name) for name in fields]
+    return (*instance, *[state[name] for name in extras])
 
 
 def assemble(cls: Any, fields: Sequence[str], extras: Sequence[str], values: Sequence[Any]) -> Any:
@@ -89,8 +91,11 @@ def assemble(cls: Any, fields: Sequence[str], extras: Sequence[str], values: Seq
         instance = tuple.__new__(cls, values[: len(fields)])
     else:
         instance = object.__new__(cls)
+        state = getattr(instance, "__dict__", {})
         for name, value in zip(fields, values, strict=False):
             object.__setattr__(instance, name, value)
+            if name in state:  # a descriptor may have converted a value that it had converted before
+                state[name] = value
     if extras:
         vars(instance).update(zip(extras, values[len(fields) :], strict=True))
     return instance

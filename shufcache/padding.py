@@ -1,5 +1,6 @@
 """The arguments of `padded_batch`, followed down a record's nesting to each array."""
 
+import math
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -43,16 +44,12 @@ class Padding(NamedTuple):
             return np.zeros((), dtype)
         try:
             with np.errstate(over="raise", invalid="raise"):
-                filler = np.array(self.values, dtype.kind if dtype.kind in "SU" else dtype)
-            exact = filler.ndim == 0 and (dtype.kind not in "biuSU" or bool(filler.item() == self.values))
+                return _converted(self.values, dtype)
         except (ArithmeticError, TypeError, ValueError):
-            exact = False
-        if not exact:
             raise ValueError(
                 f"The padding value {self.values!r} does not fit {field}, which is {dtype}. "
                 "Give padding_values a value for each field, nested like the record."
-            )
-        return filler
+            ) from None
 
     def allocate(self, largest: tuple[int, ...], dtype: np.dtype[Any], field: str) -> NDArray[Any]:
         """A batch that holds only padding."""
@@ -61,6 +58,25 @@ class Padding(NamedTuple):
             return np.empty(shape, dtype)
         filler = self.filler(dtype, field)
         return np.full(shape, filler, filler.dtype if filler.itemsize > dtype.itemsize else dtype)
+
+
+def _converted(value: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
+    # By name, since the dtypes of ml_dtypes have no kind of their own, and wrap around or turn to NaN in silence.
+    is_real = "float" in dtype.name
+    if is_real and np.iscomplexobj(value):
+        raise TypeError
+    filler = np.array(value, dtype.kind if dtype.kind in "SU" else dtype)
+    if dtype.kind in "bSU" or "int" in dtype.name:
+        kept = filler.item() == value
+    else:
+        kept = not is_real or _special(filler.item()) == _special(value)
+    if filler.ndim or not kept:
+        raise ValueError
+    return filler
+
+
+def _special(number: Any) -> tuple[bool, bool]:
+    return math.isinf(number), math.isnan(number)
 
 
 def _split(given: Any, keys: Sequence[Any], argument: str, field: str) -> list[Any]:

@@ -192,6 +192,35 @@ def test_padding_that_would_change_or_cut_a_value_is_refused(source, options, me
         padded(source, [{"x": np.uint8([1])}, {"x": np.uint8([1, 2])}], **options)
 
 
+@pytest.mark.parametrize(
+    ("name", "fits", "misfits"),
+    [
+        ("float16", [0.1, -np.inf, np.nan, True], [-1e9, "1", 1j, np.complex64(1j), [1]]),
+        ("bfloat16", [-1e9, -np.inf], [1e300, "1"]),
+        ("float8_e4m3fn", [-1, np.nan], [-1e9, -np.inf]),
+        ("int4", [-8, 7.0], [8, 0.5]),
+    ],
+)
+def test_a_padding_value_may_round_but_not_overflow(source, name, fits, misfits):
+    dtype = getattr(np, name, None) or getattr(require("ml_dtypes"), name)
+    records = [np.ones(0, dtype), np.ones(1, dtype)]
+    for value in fits:
+        assert_same(padded(source, records, padding_values=value), np.array([[value], [1]], dtype))
+    for value in misfits:
+        with pytest.raises(ValueError, match="does not fit"):
+            padded(source, records, padding_values=value)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [[np.ones((1,) * 64)] * 2, [np.empty((0, 2**62), "u1")] * 3, [np.array([b"\xff"]), np.array(["a"])]],
+    ids=["too many axes", "too many items", "bytes among text"],
+)
+def test_what_numpy_cannot_stack_is_named(source, values):
+    with pytest.raises(ValueError, match=r"Cannot batch record\['x'\].*collate=list"):
+        batch(source, [{"x": value} for value in values])
+
+
 def test_arrays_of_different_ranks_are_not_padded(source):
     with pytest.raises(ValueError, match="shapes differ"):
         padded(source, [np.ones(1), np.ones((1, 1))])

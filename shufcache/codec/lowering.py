@@ -167,7 +167,8 @@ def _tensor(tensor: Any) -> Lowered:
     try:
         return _tag("tensor"), (tensor.numpy(force=True),), False
     except TypeError:  # NumPy lacks the dtype, so its bits travel as integers
-        bits = tensor.detach().cpu().resolve_conj().view(getattr(torch, f"int{8 * tensor.element_size()}"))
+        plain = tensor.detach().cpu().resolve_conj().resolve_neg()
+        bits = plain.view(getattr(torch, f"int{8 * tensor.element_size()}"))
         return _tag("tensor bits", str(tensor.dtype).removeprefix("torch.")), (bits.numpy(),), False
 
 

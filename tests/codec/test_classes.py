@@ -90,6 +90,24 @@ def test_no_constructor_or_hook_runs_on_reading():
     assert calls == []
 
 
+@pytest.mark.parametrize("attribute", ["x", "_x"])
+def test_a_field_that_converts_its_value_does_not_convert_it_twice(attribute):
+    class Scaled:
+        def __get__(self, instance, owner):
+            return vars(instance)[attribute] + 1 if instance else 0
+
+        def __set__(self, instance, value):
+            vars(instance)[attribute] = value * 10
+
+    @dataclasses.dataclass
+    class Reading:
+        x: int = Scaled()
+
+    data = stored([Reading(2)])
+    assert (data[0].x, vars(data[0])) == (21, {attribute: 20})
+    assert data.batch(1)[0].x.tolist() == sc.from_sequence([Reading(2)]).batch(1)[0].x.tolist() == [21]
+
+
 @pytest.mark.parametrize("kind", DEFINITIONS)
 def test_a_class_that_is_not_loaded_is_named_and_never_imported(kind, module, tmp_path, monkeypatch):
     stored([module.load(DEFINITIONS[kind]).Thing(1)], tmp_path / "cache")
