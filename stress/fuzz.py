@@ -107,6 +107,7 @@ def _values(n):
     yield from (Pair(n, grid), Sample([n]), Colour.RED, Access(n), {n}, frozenset("a"), 1j, 2**70, bytearray(n))
     yield from (dt.date.max, dt.time(n, tzinfo=dt.UTC), dt.datetime(n, 1, 1, tzinfo=zoneinfo.ZoneInfo("UTC")))
     yield from (decimal.Decimal(n), uuid.UUID(int=n), Path("a"), PureWindowsPath("a"), np.bytes_(b"a"))
+    yield from (bytes(1000 + 20 * n), np.arange(150 * n))  # large values have a path of their own in the kernel
     if importlib.util.find_spec("ml_dtypes"):
         yield grid.astype(importlib.import_module("ml_dtypes").bfloat16)
     if importlib.util.find_spec("PIL"):
@@ -189,6 +190,8 @@ def _write_case(path, samples, rng):
         layout, bodies = _joined(b"t", [rng.choice(samples), (layout, bodies)])
     if target in ("layouts", "tags"):
         layout = (_mutated if target == "layouts" else _retagged)(layout, rng)
+    if rng.random() < 0.3:  # so have rows that are alike
+        bodies = bodies[1:2] * 3
     layouts = [layout, rng.choice(samples)[0]][: rng.choice([1, 1, 2])]
     bodies = [(b"\0" + blob(layout) if rng.random() < 0.05 else b"\1") + body for body in bodies]
     compression = "zstd" if target == "compressed bodies" else None
@@ -197,6 +200,8 @@ def _write_case(path, samples, rng):
     if target.endswith("bodies"):
         number = rng.randrange(len(bodies))
         bodies[number] = _mutated(bodies[number], rng)
+    if not compression and rng.random() < 0.3:  # these are read from the heap, where AddressSanitizer sees overruns
+        compression, bodies = "zstd", [b"\0" + body for body in bodies]
     document = forge(path, layouts, bodies, compression)
     if target == "manifests":
         for name in rng.choices([None, "parts", "parts", "origin"], k=rng.randrange(1, 3)):
