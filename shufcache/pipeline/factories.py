@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from shufcache import kinds
 from shufcache.pipeline import roots
 from shufcache.pipeline.steps import step
 from shufcache.pipeline.stream import Dataset, Stream
@@ -39,7 +40,9 @@ def from_sequence(sequence: Any) -> Dataset:
         raise TypeError(
             f"from_sequence() needs len() and [], which {type(sequence).__name__} lacks. Use from_iterable()."
         )
-    return Dataset(roots.FromSequence(sequence), step("from_sequence", source=sequence))
+    # A Series would take the positions for labels.
+    by_position = sequence.array if kinds.is_loaded_subclass(type(sequence), "pandas", "Series") else sequence
+    return Dataset(roots.FromSequence(by_position), step("from_sequence", source=sequence))
 
 
 def list_files(patterns: StrPath | Iterable[StrPath]) -> Dataset:

@@ -9,6 +9,7 @@ from itertools import islice
 from time import monotonic
 from typing import Any
 
+from shufcache.pipeline.crews import thread_pool
 from shufcache.pipeline.mapping import flatten
 from shufcache.pipeline.ops import Op, When, blame
 from shufcache.tracking import NOTHING
@@ -53,12 +54,9 @@ class Interleave(Op):
             cycle.append(group if given == self.block_length else None)
 
     def _on_threads(self, groups: Iterator[Iterator[Any]]) -> Generator[Any, None, None]:
-        pool = ThreadPoolExecutor(self.workers, "shufcache-interleave")
-        try:
+        with thread_pool(self.workers, "shufcache-interleave") as pool:
             started = (_ReadAhead(group, pool, self.block_length) for group in groups)
             yield from self._in_turns(_early(started, max(self.cycle_length, self.workers)))
-        finally:
-            pool.shutdown(cancel_futures=True)
 
 
 def _early(items: Iterator[Any], count: int) -> Iterator[Any]:

@@ -45,7 +45,8 @@ class Running:
         while begun := self._generators.copy():  # a thread may begin more of them until it has ended
             for reference in begun:
                 self._generators.pop(reference, None)
-                if generator := reference():
+                # One that is still running is on a thread that could not be waited for, and ends with that thread.
+                if (generator := reference()) and not generator.gi_running:  # type: ignore[attr-defined]
                     generator.close()
 
 
@@ -213,8 +214,8 @@ class Indexed(Op):
         """The same records with the outer shuffles taken off, and those shuffles."""
         if self.varies:
             raise ValueError(
-                "The members of this Dataset change from epoch to epoch, since it takes, skips, shards, batches or "
-                "samples reshuffled data. Move this call earlier in the pipeline, before that operation."
+                "The members of this Dataset change from epoch to epoch, since it takes, skips, shards, batches, "
+                "zips or samples reshuffled data. Move this call earlier in the pipeline, before that operation."
             )
         return self, ()
 

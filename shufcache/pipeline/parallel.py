@@ -2,12 +2,13 @@
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import ExitStack, closing
 from threading import Event
 from time import monotonic
 from typing import Any
 
+from shufcache.pipeline.crews import thread_pool
 from shufcache.pipeline.worker import Chunk, Job, Outcome, ProcessPool, attempt
 
 __all__ = ["Outcome", "outcomes"]
@@ -34,8 +35,7 @@ def outcomes(
 
     with ExitStack() as cleanup:
         # Two threads serve each process, so that one prepares a chunk while the other waits for one.
-        threads = ThreadPoolExecutor(workers * (1 + processes), "shufcache-map")
-        cleanup.callback(threads.shutdown, cancel_futures=True)
+        threads = cleanup.enter_context(thread_pool(workers * (1 + processes), "shufcache-map"))
         cleanup.callback(stopped.set)
         run = cleanup.enter_context(closing(ProcessPool(fn, workers))).run if processes else on_thread
         seconds = _PROCESS_SECONDS if processes else _THREAD_SECONDS

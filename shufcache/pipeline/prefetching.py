@@ -1,6 +1,5 @@
 """Working ahead of the consumer, on a thread."""
 
-import sys
 import threading
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
@@ -8,15 +7,17 @@ from queue import SimpleQueue
 from typing import Any
 
 from shufcache.padding import Padding
+from shufcache.pipeline.crews import Crew
 from shufcache.pipeline.ops import Beneath, Blocks, Follower, Leaf, Length, Moved, When, through
 from shufcache.tracking import Mark, Tracked
 
 
 def _ahead(make: Callable[[], Iterator[Any]], count: int) -> Generator[Any, None, None]:
     ready: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
-    room, stopped = threading.Semaphore(count), threading.Event()
+    room, stopped, crew = threading.Semaphore(count), threading.Event(), Crew()
 
     def work() -> None:
+        crew.enlist()
         try:
             elements = make()
             while room.acquire() and not stopped.is_set():
@@ -38,7 +39,7 @@ def _ahead(make: Callable[[], Iterator[Any]], count: int) -> Generator[Any, None
     finally:
         stopped.set()
         room.release()
-        if thread is not threading.current_thread() and not sys.is_finalizing():
+        if crew.can_be_waited_for():
             thread.join()
 
 

@@ -69,7 +69,7 @@ class _Process:
         command = [sys.executable, "-c", _START, search_path]
         self.child: Any = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self._function: bytes | None = function
-        self.in_use = threading.Lock()
+        self.in_use = threading.RLock()  # the garbage collector may close this on the thread that is using it
 
     def exchange(self, request: bytes) -> bytes:
         try:

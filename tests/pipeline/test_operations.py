@@ -264,6 +264,11 @@ def test_a_one_shot_iterator_refuses_a_second_pass():
             list(stream)
 
 
+def test_a_pandas_series_is_read_by_position_and_not_by_label():
+    series = require("pandas").Series([5, 6, 7], index=[2, 0, 1])
+    assert list(sc.from_sequence(series)) == [5, 6, 7]
+
+
 def test_a_sequence_that_changes_its_length_is_refused():
     source = [1, 2]
     data = sc.from_sequence(source)

@@ -130,6 +130,44 @@ def test_no_thread_is_left_when_a_loop_is_left_early(name):
         assert threads() == []
 
 
+@pytest.mark.parametrize(
+    "build",
+    [
+        "data.map(collect).prefetch(9)",
+        "data.map(collect, workers=1)",
+        "data.map(collect, workers=1).prefetch(9)",
+        "data.interleave(lambda n: [collect(n)], 1, workers=1).prefetch(9)",
+    ],
+)
+def test_a_pass_ends_quietly_when_one_of_its_own_threads_collects_it_as_garbage(build, tmp_path):
+    program = f"""
+        import gc, threading
+        import shufcache as sc
+
+        gc.disable()
+        waiting, dropped = threading.Event(), threading.Event()
+
+        def collect(number):
+            if number == 1:
+                waiting.set()
+                dropped.wait()
+                gc.collect()
+            return number
+
+        data = sc.from_sequence(range(10**9))
+        cycle = [iter({build})]
+        cycle.append(cycle)
+        print(next(cycle[0]))
+        waiting.wait()
+        del cycle
+        dropped.set()
+        for thread in set(threading.enumerate()) - {{threading.current_thread()}}:
+            thread.join()
+    """
+    result = run(program, tmp_path)
+    assert (result.stdout, result.stderr) == ("0\n", "")
+
+
 def test_a_read_by_position_leaves_no_thread_even_when_it_fails():
     data = sc.from_sequence(range(9))
     pairs = data.prefetch().zip(data.map(lambda n: 1 // n, workers=2)).map(sum).batch(3)

@@ -9,6 +9,8 @@ from itertools import islice
 import pytest
 
 import shufcache as sc
+from shufcache.pipeline.ops import When
+from shufcache.tracking import NOTHING
 from tests.pipeline.model import plain, random_case, read
 
 pytestmark = pytest.mark.filterwarnings("ignore:This sharded pipeline", "ignore:This source shuffles")
@@ -84,3 +86,18 @@ def test_a_cache_of_a_pipeline_holds_its_epoch_0_and_moves_no_count(caches):
         with case.data.map(plain).cache(return_shuffled=False).adapt() as stored:
             assert list(stored) == case.values(0), (seed, case.data)
         assert read(case.data) == case.values(1), (seed, case.data)
+
+
+def test_reading_from_any_mark_gives_exactly_what_follows_it(caches):
+    """This is how adapt() goes on from a checkpoint."""
+
+    def seen(items):
+        return [(json.dumps(mark), number, plain(record)) for mark, number, record in items]
+
+    for seed, case in cases(caches, 5 * 10**6, CASES // 2):
+        op = case.data._op
+        items = list(op.tracked(When(0)))
+        assert read(record for _, _, record in items if record is not NOTHING) == case.values(0), (seed, case.data)
+        for stop in random.Random(seed).sample(range(len(items)), min(3, len(items)) if op.seekable else 0):
+            rest = op.tracked(When(0), json.loads(json.dumps(items[stop][0])))
+            assert seen(rest) == seen(items[stop + 1 :]), (seed, stop, case.data)
