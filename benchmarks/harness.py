@@ -1,10 +1,12 @@
 """What every benchmark command needs: clocks, child processes and files. Linux only."""
 
+import argparse
 import ctypes
 import os
 import platform
 import re
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -19,9 +21,39 @@ T = TypeVar("T")
 _hosted: Any = None  # in a child, the object that `Child.host` made
 
 
+def options(command: str, description: str | None) -> argparse.ArgumentParser:
+    """A command line with the flags that every benchmark has."""
+    parser = argparse.ArgumentParser(prog=f"python -m benchmarks.{command}", description=description)
+    parser.add_argument("--scale", type=_positive(float), default=1.0, help="of the sizes; 0.001 is a smoke test")
+    parser.add_argument("--rounds", type=_positive(int), default=3, help="timings behind each median (default: 3)")
+    parser.add_argument("--dir", type=_folder, default=tempfile.gettempdir(), help="for some GB of data")
+    return parser
+
+
+def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
+    def positive_number(text: str) -> float:
+        if not kind(text) > 0:
+            raise ValueError
+        return kind(text)
+
+    return positive_number
+
+
+def _folder(text: str) -> Path:
+    if not Path(text).is_dir():
+        raise argparse.ArgumentTypeError(f"{text} is not a folder")
+    return Path(text)
+
+
 def log(message: str) -> None:
     """Report progress on stderr, which leaves stdout to the Markdown."""
     print(message, file=sys.stderr, flush=True)
+
+
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
 
 
 def rate(steps: Iterator[int], seconds: float) -> float:

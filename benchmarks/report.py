@@ -3,6 +3,7 @@
 import os
 import platform
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
@@ -16,6 +17,40 @@ def table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> s
     cells.insert(1, ["-" * width for width in widths])
     lines = ["| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in cells]
     return "\n".join([f"## {title}", "", *lines, ""])
+
+
+@dataclass(frozen=True)
+class Verdict:
+    what: str
+    against: str
+    ratio: float
+    bound: float
+    at_most: bool = False
+
+    @property
+    def met(self) -> bool:
+        return self.ratio <= self.bound if self.at_most else self.ratio >= self.bound
+
+
+def targets(verdicts: Sequence[Verdict]) -> str:
+    rows = [
+        [
+            verdict.what,
+            verdict.against,
+            f"{'at most' if verdict.at_most else 'at least'} {verdict.bound:g}x",
+            f"{verdict.ratio:.3f}x" if verdict.ratio < 2 else f"{verdict.ratio:.1f}x",
+            "met" if verdict.met else "missed",
+        ]
+        for verdict in verdicts
+    ]
+    return table("Targets", ["measure", "against", "target", "measured", "result"], rows)
+
+
+def findings(title: str, setup: dict[str, str], found: Sequence[tuple[str, str] | Verdict]) -> None:
+    """Print a run whose results are single figures and verdicts."""
+    print(table("Machine and versions", ["item", "value"], setup.items()))
+    print(table(title, ["measure", "result"], [row for row in found if isinstance(row, tuple)]))
+    print(targets([row for row in found if isinstance(row, Verdict)]))
 
 
 def rounded(value: float) -> str:

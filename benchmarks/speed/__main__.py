@@ -2,12 +2,12 @@
 
 import argparse
 import json
-import tempfile
 from dataclasses import asdict
 from pathlib import Path
 
 import shufcache as sc
 from benchmarks import report
+from benchmarks.harness import options
 from benchmarks.peers import DISTRIBUTIONS, PEERS
 from benchmarks.speed import rates, scaling, tables, targets
 from benchmarks.workloads import SHAPES, WORKLOADS
@@ -16,21 +16,15 @@ SECTIONS = ("workloads", "shapes", "scaling")
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
+    parser = options("speed", __doc__)
     for flag, names in {"sections": SECTIONS, "workloads": WORKLOADS | SHAPES, "peers": PEERS}.items():
         text = f"any of {', '.join(names)} (default: all)"
         parser.add_argument(f"--{flag}", nargs="+", choices=names, default=names, metavar="NAME", help=text)
-    parser.add_argument("--scale", type=float, default=1.0, help="of the record counts; 0.001 is a smoke test")
-    parser.add_argument("--rounds", type=int, default=3, help="timings behind each median (default: 3)")
-    parser.add_argument("--dir", type=Path, default=tempfile.gettempdir(), help="for up to 5 GB of data")
     parser.add_argument("--default-malloc", action="store_true", help="let glibc trim the heap as it likes")
     parser.add_argument("--json", type=Path, help="a file for the results, with every single timing")
     args = parser.parse_args()
-    if args.scale <= 0 or args.rounds <= 0:
-        parser.error("--scale and --rounds must be positive")
-    for folder in [args.dir, *([args.json.parent] if args.json else [])]:
-        if not folder.is_dir():
-            parser.error(f"{folder} is not a folder")
+    if args.json and not args.json.parent.is_dir():
+        parser.error(f"{args.json.parent} is not a folder")
     if "workloads" in args.sections and (missing := [p for p in args.peers if not PEERS[p].installed]):
         parser.error(f"{', '.join(missing)} not found: install benchmarks/requirements.txt, or use --peers")
     return args
@@ -61,7 +55,7 @@ def main() -> None:
     if sizes := scaling.measure(settings) if "scaling" in args.sections else []:
         print(tables.scaling(sizes))
     if verdicts := targets.judge(workloads, sizes):
-        print(tables.targets(verdicts))
+        print(report.targets(verdicts))
     if args.json:
         judged = [asdict(verdict) | {"met": verdict.met} for verdict in verdicts]
         run = {"setup": setup, "workloads": workloads, "shapes": shapes, "scaling": sizes, "targets": judged}

@@ -7,7 +7,6 @@ from benchmarks.peers import PEERS
 from benchmarks.report import rounded, table
 from benchmarks.speed.rates import Result, Results
 from benchmarks.speed.scaling import Size
-from benchmarks.speed.targets import Verdict
 from benchmarks.workloads import BATCH_SIZE
 
 MEASURES = {
@@ -42,20 +41,6 @@ def scaling(sizes: Sequence[Size]) -> str:
         rows.append([f"{size.count:,}", f"{size.start * 1e3:.2f}", *(f"{n / 2**20:.1f}" for n in memory)])
     header = ["records", "open and first batch, ms", "after imports, MiB", "building, MiB", "reading, MiB"]
     return table("Start-up time and peak private memory", header, rows)
-
-
-def targets(verdicts: Sequence[Verdict]) -> str:
-    rows = [
-        [
-            verdict.what,
-            verdict.against,
-            f"{'at most' if verdict.at_most else 'at least'} {verdict.bound:g}x",
-            f"{verdict.ratio:.3f}x" if verdict.ratio < 2 else f"{verdict.ratio:.1f}x",
-            "met" if verdict.met else "missed",
-        ]
-        for verdict in verdicts
-    ]
-    return table("Targets", ["measure", "against", "target", "measured", "result"], rows)
 
 
 def _by_peer(title: str, results: Results, cell: Callable[[Result], str]) -> str:

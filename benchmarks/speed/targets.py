@@ -1,9 +1,9 @@
 """The speeds and sizes that shufcache aims for, judged against one run."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 from benchmarks.peers import PEERS
+from benchmarks.report import Verdict
 from benchmarks.speed.rates import Result, Results
 from benchmarks.speed.scaling import Size
 from benchmarks.workloads import WORKLOADS
@@ -23,19 +23,6 @@ DISK_PER_RECORD = 24
 DISK_FIXED = 64 * 1024
 START_GROWTH = 2.0
 MEMORY_GROWTH = 1.1  # what counts as flat, over ten times the records
-
-
-@dataclass(frozen=True)
-class Verdict:
-    what: str
-    against: str
-    ratio: float
-    bound: float
-    at_most: bool = False
-
-    @property
-    def met(self) -> bool:
-        return self.ratio <= self.bound if self.at_most else self.ratio >= self.bound
 
 
 def judge(results: Results, sizes: Sequence[Size]) -> list[Verdict]:
