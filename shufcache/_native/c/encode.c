@@ -97,20 +97,11 @@ static bool encode_parts(Encoder *encoder, PyObject *owner, PyObject *parts, int
     return done;
 }
 
-/* A second walk gets the first one's answers: a user's encoder may use its value up, as reading a file does. */
-static PyObject *lower_once(Encoder *encoder, PyObject *value) {
-    if (!encoder->lowered && !(encoder->lowered = PyList_New(0))) return NULL;
-    Py_ssize_t at = 2 * encoder->lowered_count++;
-    if (at + 1 < PyList_Size(encoder->lowered) && PyList_GetItem(encoder->lowered, at) == value)
-        return Py_NewRef(PyList_GetItem(encoder->lowered, at + 1));
-    PyObject *lowered = PyObject_CallFunctionObjArgs(encoder->lower, value, NULL);
-    if (lowered && (PyList_Append(encoder->lowered, value) || PyList_Append(encoder->lowered, lowered)))
-        Py_CLEAR(lowered);
-    return lowered;
-}
-
 static bool encode_lowered(Encoder *encoder, PyObject *value, int depth) {
-    PyObject *tag, *parts, *lowered = lower_once(encoder, value);
+    /* A user's encoder may use its value up, as reading a file does. So only a walk that is kept may call it. */
+    if (encoder->body.size > encoder->body.budget) return true;
+    encoder->body.budget = MAX_RECORD_BYTES;
+    PyObject *tag, *parts, *lowered = PyObject_CallFunctionObjArgs(encoder->lower, value, NULL);
     int nests;
     bool done = lowered && PyArg_ParseTuple(lowered, "OO!p", &tag, &PyTuple_Type, &parts, &nests) &&
                 (depth + nests <= MAX_NESTING || refuse(PyExc_RecursionError));
@@ -218,6 +209,18 @@ static PyObject *tag_of(Encoder *encoder, PyArray_Descr *dtype) {
     return encoder->last_tags[slot] = tag;
 }
 
+/* NumPy copies a structured item field by field, which would leave stray memory in the gaps between them. */
+static PyObject *strided_bytes(PyArrayObject *array) {
+    if (!PyDataType_HASFIELDS(PyArray_DESCR(array))) return PyArray_ToString(array, NPY_CORDER);
+    PyArray_Descr *opaque = PyArray_DescrNewFromType(NPY_VOID);
+    if (!opaque) return NULL;
+    PyDataType_SET_ELSIZE(opaque, PyArray_ITEMSIZE(array));
+    PyObject *view = PyArray_View(array, opaque, NULL);
+    PyObject *bytes = view ? PyArray_ToString((PyArrayObject *)view, NPY_CORDER) : NULL;
+    Py_XDECREF(view);
+    return bytes;
+}
+
 static bool encode_array(Encoder *encoder, PyArrayObject *array, int op) {
     PyObject *tag = tag_of(encoder, PyArray_DESCR(array));
     bool done = tag && put_byte(&encoder->layout, (uint8_t)op) && put_bytes(&encoder->layout, tag) &&
@@ -229,7 +232,7 @@ static bool encode_array(Encoder *encoder, PyArrayObject *array, int op) {
     uint8_t *at;
     if (!extend(&encoder->body, size, &at)) return false;
     if (!at) return true;
-    PyObject *bytes = PyArray_ToString(array, NPY_CORDER);
+    PyObject *bytes = strided_bytes(array);
     if (!bytes) return false;
     memcpy(at, PyBytes_AsString(bytes), size);
     Py_DECREF(bytes);
@@ -287,7 +290,7 @@ static PyObject *header_of(Encoder *encoder) {
 }
 
 static bool walk(Encoder *encoder, PyObject *record, size_t budget) {
-    encoder->layout.size = encoder->body.size = encoder->lowered_count = 0;
+    encoder->layout.size = encoder->body.size = 0;
     encoder->body.budget = budget;
     return encode_value(encoder, record, 0);
 }
@@ -295,8 +298,7 @@ static bool walk(Encoder *encoder, PyObject *record, size_t budget) {
 PyObject *encode_record(Encoder *encoder, PyObject *record) {
     Output *body = &encoder->body;
     bool done = walk(encoder, record, UNMEASURED_BYTES) &&
-                (body->size <= UNMEASURED_BYTES || walk(encoder, record, MAX_RECORD_BYTES));
-    Py_CLEAR(encoder->lowered);
+                (body->size <= body->budget || walk(encoder, record, MAX_RECORD_BYTES));
     PyObject *header = done ? header_of(encoder) : NULL, *result = NULL;
     char *data;
     Py_ssize_t size;
@@ -316,7 +318,7 @@ static void output_open(Output *output) {
 void encoder_open(Encoder *encoder) {
     output_open(&encoder->layout);
     output_open(&encoder->body);
-    encoder->lowered = encoder->last_layout = encoder->last_header = NULL;
+    encoder->last_layout = encoder->last_header = NULL;
     memset(encoder->last_dtypes, 0, sizeof encoder->last_dtypes);
     memset(encoder->last_tags, 0, sizeof encoder->last_tags);
 }

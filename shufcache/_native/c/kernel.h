@@ -139,8 +139,6 @@ typedef struct {
 typedef struct {
     PyObject *headers, *dtypes, *lower, *trail; /* the caller's */
     Output layout, body;
-    PyObject *lowered; /* each value of this record that went to `lower`, followed by what came back */
-    Py_ssize_t lowered_count;
     PyObject *last_layout, *last_header, *last_dtypes[REMEMBERED_DTYPES], *last_tags[REMEMBERED_DTYPES];
 } Encoder;
 

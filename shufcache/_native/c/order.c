@@ -29,20 +29,31 @@ static ALWAYS_INLINE void mix(const Network *network, uint64_t *values, int lane
     for (int i = 0; i < lanes; i++) values[i] = row[i] * network->columns + column[i];
 }
 
-static ALWAYS_INLINE void mix_all(const Network *network, uint64_t *values, npy_intp count) {
+static ALWAYS_INLINE void mix_lanes(const Network *network, uint64_t *values, npy_intp count) {
     npy_intp i = 0;
     for (; i + LANES <= count; i += LANES) mix(network, values + i, LANES);
     for (; i < count; i++) mix(network, values + i, 1);
 }
 
 #if defined(__GNUC__) && defined(__x86_64__)
-__attribute__((target("avx2"))) static void mix_all_avx2(const Network *network, uint64_t *values, npy_intp count) {
-    mix_all(network, values, count);
+#define WIDE_VECTORS
+__attribute__((target("avx2"))) static void mix_avx2(const Network *network, uint64_t *values, npy_intp count) {
+    mix_lanes(network, values, count);
 }
-#define MIX_ALL(...) (__builtin_cpu_supports("avx2") ? mix_all_avx2(__VA_ARGS__) : mix_all(__VA_ARGS__))
-#else
-#define MIX_ALL mix_all
+
+__attribute__((target("avx512dq"))) static void mix_avx512(const Network *network, uint64_t *values, npy_intp count) {
+    mix_lanes(network, values, count);
+}
 #endif
+
+static void mix_all(const Network *network, uint64_t *values, npy_intp count) {
+#ifdef WIDE_VECTORS
+    if (__builtin_cpu_supports("avx512dq")) mix_avx512(network, values, count);
+    else if (__builtin_cpu_supports("avx2")) mix_avx2(network, values, count);
+    else
+#endif
+        mix_lanes(network, values, count);
+}
 
 static bool permute(const Network *network, uint64_t *values, npy_intp count) {
     npy_intp i;
@@ -52,7 +63,7 @@ static bool permute(const Network *network, uint64_t *values, npy_intp count) {
             return false;
         }
     }
-    MIX_ALL(network, values, count);
+    mix_all(network, values, count);
     for (i = 0; i < count; i++)
         while (values[i] >= network->length) mix(network, values + i, 1);
     return true;

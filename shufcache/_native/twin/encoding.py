@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shufcache._native import types as op
-from shufcache._native.types import MAX_NESTING, MAX_RECORD_BYTES, Lower, Lowered, varint
+from shufcache._native.types import MAX_NESTING, MAX_RECORD_BYTES, Lower, varint
 
 _INT64 = range(-(1 << 63), 1 << 63)
 # A body past this size is measured to its end first, so that one past the limit is refused without a copy.
@@ -24,18 +24,10 @@ def encode(
     lower: Lower,
     trail: list[tuple[Any, int]],
 ) -> bytes:
-    lowered: dict[int, tuple[object, Lowered]] = {}
-
-    def lower_once(value: object) -> Lowered:
-        """A user's encoder may use its value up, as reading a file does."""
-        if id(value) not in lowered:
-            lowered[id(value)] = value, lower(value)
-        return lowered[id(value)][1]
-
     for budget in (_UNMEASURED_BYTES, MAX_RECORD_BYTES):
-        encoder = _Encoder(dtypes, lower_once, trail, budget)
+        encoder = _Encoder(dtypes, lower, trail, budget)
         layout = encoder.value(record, 0)
-        if encoder.size <= budget:
+        if encoder.size <= encoder.budget:
             break
     header = headers[layout]
     encoder.count(len(header))
@@ -84,14 +76,14 @@ class _Encoder:
         self, dtypes: Mapping[np.dtype[Any], bytes], lower: Lower, trail: list[tuple[Any, int]], budget: int
     ) -> None:
         self.body, self.size = bytearray(), 0
-        self._dtypes, self._lower, self._trail, self._budget = dtypes, lower, trail, budget
+        self._dtypes, self._lower, self._trail, self.budget = dtypes, lower, trail, budget
 
     def count(self, size: int) -> bool:
         """Count some bytes, and say whether to keep them."""
         self.size += size
         if self.size > MAX_RECORD_BYTES:
             raise OverflowError
-        return self.size <= self._budget
+        return self.size <= self.budget
 
     def _put(self, code: str, *pieces: bytes) -> bytes:
         for piece in pieces:
@@ -122,6 +114,10 @@ class _Encoder:
             return self._container(value, depth)
         if isinstance(value, np.generic) and not isinstance(value, np.flexible) and kind is value.dtype.type:
             return self._array(op.SCALAR, np.asarray(value))
+        # A user's encoder may use its value up, as reading a file does. So only a walk that is kept may call it.
+        if self.size > self.budget:
+            return b""
+        self.budget = MAX_RECORD_BYTES
         tag, parts, nests = self._lower(value)
         if depth + nests > MAX_NESTING:
             raise RecursionError
@@ -163,5 +159,6 @@ class _Encoder:
         tag = self._dtypes[array.dtype]
         layout = self._put(code, *map(varint, array.shape)) + _blob(tag)
         if self.count(array.nbytes):
-            self.body += array.tobytes()
+            # NumPy copies a structured item field by field, which would leave stray memory in the gaps.
+            self.body += (array.view(f"V{array.itemsize}") if array.dtype.names else array).tobytes()
         return layout
