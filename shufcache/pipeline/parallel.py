@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, closing
+from itertools import count
 from threading import Event
 from time import monotonic
 from typing import Any
@@ -29,7 +30,7 @@ def outcomes(
         return
     stopped = Event()
 
-    def on_thread(chunk: Chunk) -> tuple[list[Outcome], float]:
+    def on_thread(turn: int, chunk: Chunk) -> tuple[list[Outcome], float]:
         began = monotonic()
         return [attempt(fn, job) for job in chunk if not stopped.is_set()], monotonic() - began
 
@@ -39,7 +40,8 @@ def outcomes(
         cleanup.callback(stopped.set)
         run = cleanup.enter_context(closing(ProcessPool(fn, workers))).run if processes else on_thread
         seconds = _PROCESS_SECONDS if processes else _THREAD_SECONDS
-        yield from _in_order(lambda chunk: threads.submit(run, chunk), jobs, workers * _CHUNKS_PER_WORKER, seconds)
+        window, turns = workers * _CHUNKS_PER_WORKER, count()
+        yield from _in_order(lambda chunk: threads.submit(run, next(turns), chunk), jobs, window, seconds)
 
 
 def _in_order(

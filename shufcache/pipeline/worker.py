@@ -14,9 +14,10 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
-from contextlib import suppress
-from queue import SimpleQueue
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
+from contextlib import contextmanager, suppress
 from typing import IO, Any
 
 from shufcache.pipeline import sending
@@ -104,25 +105,37 @@ class ProcessPool:
     def __init__(self, fn: Callable[..., Any], workers: int) -> None:
         function = sending.to_worker(fn, "this function")
         self._processes = [_Process(function) for _ in range(workers)]
-        self._idle: SimpleQueue[_Process] = SimpleQueue()
+        self._idle, self._turn, self._closed = deque(self._processes), 0, False
+        self._changed = threading.Condition()
         self._owner = os.getpid()
-        for process in self._processes:
-            self._idle.put(process)
 
-    def run(self, chunk: Chunk) -> tuple[list[Outcome], float]:
-        """The outcomes of a chunk, and the seconds that a worker spent on it. Any thread may call this."""
+    @contextmanager
+    def _process(self, turn: int) -> Iterator[_Process]:
+        """Chunks get a process in their order, so that none waits for a later one, or dies of it."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._closed or (self._turn == turn and self._idle))
+            if self._closed:
+                raise CancelledError
+            process, self._turn = self._idle.popleft(), turn + 1
+            self._changed.notify_all()
+        try:
+            yield process
+        finally:
+            with self._changed:
+                self._idle.append(process)
+                self._changed.notify_all()
+
+    def run(self, turn: int, chunk: Chunk) -> tuple[list[Outcome], float]:
+        """The outcomes of chunk number `turn`, and the seconds that a worker spent on it. Any thread may call this."""
         try:
             request, errors = sending.to_worker(chunk, "a record"), {}
         except UnsendableError:
             errors = _unsendable(chunk, "a record")
             request = sending.to_worker([None if row in errors else job for row, job in enumerate(chunk)], "a record")
-        process = self._idle.get()
-        try:
+        with self._process(turn) as process:
             began = time.monotonic()
             reply = process.exchange(request)
             took = time.monotonic() - began
-        finally:
-            self._idle.put(process)
         outcomes, failure = sending.from_worker(reply)
         if failure:
             raise failure
@@ -133,6 +146,9 @@ class ProcessPool:
     def close(self) -> None:
         if os.getpid() != self._owner:  # a forked copy, on its way out
             return
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
         for process in self._processes:
             process.child.kill()
         for process in self._processes:

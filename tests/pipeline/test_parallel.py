@@ -251,8 +251,27 @@ def test_a_worker_that_is_killed_raises_an_error_and_takes_the_others_with_it(on
     assert not any(exists(pid) for _, pid in seen)
 
 
+def test_a_record_that_is_slow_to_send_is_not_overtaken_by_one_that_kills_the_worker():
+    overtaken = threading.Event()
+
+    class Slow:
+        def __reduce__(self):
+            overtaken.wait(PATIENCE)
+            return int, ()
+
+    class Fatal:
+        def __reduce__(self):
+            overtaken.set()
+            return int, (3,)
+
+    seen, data = [], sc.from_sequence([Slow(), Fatal()])
+    with pytest.raises(RuntimeError, match="exit code 3"):
+        seen.extend(data.map(lambda code: code and os._exit(code), workers=1, processes=True))
+    assert seen == [0]
+
+
 def test_leaving_a_loop_ends_workers_in_the_middle_of_a_record():
-    for pid in sc.from_sequence([0, 3600]).map(lambda s: time.sleep(s) or os.getpid(), workers=1, processes=True):
+    for pid in sc.from_sequence([0, 600]).map(lambda s: time.sleep(s) or os.getpid(), workers=1, processes=True):
         assert pid != os.getpid() and exists(pid)
         break
     assert not exists(pid)

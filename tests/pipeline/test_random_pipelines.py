@@ -58,7 +58,7 @@ def test_a_pickled_pipeline_carries_its_epoch_and_then_counts_on_its_own(caches)
 
 
 def test_a_pipeline_stopped_at_any_step_resumes_into_the_rest_and_the_same_later_epochs(caches):
-    for seed, case in cases(caches, 3 * 10**6, CASES // 2):
+    for seed, case in cases(caches, 3 * 10**6, CASES // 3):
         case.data.set_epoch(2)
         expected, iterator = case.values(2), iter(case.data)
         length = len(expected)

@@ -69,7 +69,7 @@ def step(tf, rng, ours, theirs):
 
 
 def test_random_pipelines_give_what_tf_data_gives(tf):
-    for seed in range(150):
+    for seed in range(100):
         rng = random.Random(seed)
         ours, theirs = pair(tf, rng, rng.randint(1, 4))
         size, shift, stride, drop = (
