@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import TYPE_CHECKING
+from weakref import WeakValueDictionary
 
 from shufcache import disk
 from shufcache.adapt import log, staleness
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
     from filelock import BaseFileLock
 
 _QUIET_SECONDS = 1.0
-_held: set[tuple[int, int, str]] = set()  # process, thread and folder
+_taken: "WeakValueDictionary[tuple[int, int, str], BaseFileLock]" = WeakValueDictionary()  # by process, thread, folder
 
 
 def _acquire(folder: Folder, seconds: float) -> "BaseFileLock | None":
@@ -35,7 +36,7 @@ def writing(folder: Folder) -> Iterator[None]:
     """Wait, for as long as it takes, to be the folder's only writer. Leaves no unneeded file behind."""
     folder.refuse_foreign()
     holder = os.getpid(), threading.get_ident(), os.path.realpath(folder.path)
-    if holder in _held:
+    if (earlier := _taken.get(holder)) and earlier.is_locked:
         raise ValueError(
             f"{folder} is already being written by the adapt() that reads this source, and this call would wait for "
             "it for ever. Give each cache its own path."
@@ -48,10 +49,9 @@ def writing(folder: Folder) -> Iterator[None]:
         while lock is None:
             lock = _acquire(folder, 3600)
     try:
-        _held.add(holder)
+        _taken[holder] = lock
         yield
     finally:
-        _held.discard(holder)
         _sweep_and_release(folder, lock)
 
 

@@ -24,7 +24,6 @@ RANK = """
     def source():
         yield name
         if "worker" in flags and os.fork() == 0:
-            print("worker")
             os.read(0, 1)
             os._exit(0)
         print("building")
@@ -37,7 +36,7 @@ RANK = """
 
 def building(stack, *arguments):
     process = stack.enter_context(started(RANK, *arguments))
-    assert process.stdout.readline() in ("building\n", "worker\n")
+    assert process.stdout.readline() == "building\n"
     return process
 
 
