@@ -338,3 +338,10 @@ def test_decode_never_sees_a_damaged_value(tmp_path):
         with pytest.raises(sc.CorruptCacheError):
             list(read)
     assert b"broken" not in seen
+
+
+def test_encode_may_refill_one_array_also_in_a_large_record():
+    scratch = np.zeros(1, int)
+    sc.register(Box, "box", lambda box: scratch.fill(box.content) or scratch, lambda array: Box(array.item()))
+    first, second, _ = stored([(Box(1), Box(2), bytes(65 << 20))])[0]
+    assert (first, second) == (Box(1), Box(2))

@@ -47,11 +47,7 @@ def test_the_switch_reaches_both_writing_and_reading(monkeypatch):
 
 
 def test_both_write_the_same_bytes_for_every_kind_of_value():
-    def has_gaps(value):  # copying a strided array leaves any bytes between its fields
-        return isinstance(value, np.ndarray) and value.dtype.names and not value.flags.c_contiguous
-
-    kinds = [[value for value in values if not has_gaps(value)] for values in VALUES.values()]
-    assert_same_bytes([[value, *values] for values in kinds for value in values])
+    assert_same_bytes([[value, *values] for values in VALUES.values() for value in values])
 
 
 @given(st.lists(RECORDS, min_size=1, max_size=4))
