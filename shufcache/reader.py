@@ -16,7 +16,7 @@ from shufcache.collate import collate
 from shufcache.errors import CacheChangedError, CorruptCacheError
 from shufcache.folder import MANIFEST, Folder
 from shufcache.padding import Padding
-from shufcache.pipeline.ops import Blocks, Leaf, When
+from shufcache.pipeline.ops import Blocks, Leaf, Numbers, When
 
 _FETCH_BYTES = 4 << 20  # what fetching decompresses at one time, when records go one by one
 
@@ -113,15 +113,21 @@ class Stored(Leaf):
         return chain.from_iterable(run for block in blocks for run in self.reader.runs(block.positions))
 
     def batches(self, blocks: Blocks, when: When, padding: Padding | None) -> Iterator[Any]:
+        return self._batches((block.positions for block in blocks), padding)
+
+    def _batches(self, members: Iterator[Ints], padding: Padding | None) -> Iterator[Any]:
         batcher = self.reader.decoder.batcher(padding)
-        for block in blocks:
-            yield self.reader.batch(block.positions, batcher, padding)
+        for numbers in members:
+            yield self.reader.batch(numbers, batcher, padding)
 
     @classmethod
     def mixed_batches(
-        cls, leaves: Sequence["Stored"], routes: Iterator[tuple[Ints, Ints]], padding: Padding | None
+        cls, leaves: Sequence["Stored"], routes: Iterator[tuple[Numbers, Ints]], when: When, padding: Padding | None
     ) -> Iterator[Any]:
         """Decodes as if the parts of all these builds were one build's."""
+        if len(leaves) == 1:
+            yield from leaves[0]._batches((numbers for _, numbers in routes), padding)
+            return
         tables = [leaf.reader.part_tables for leaf in leaves]
         first_parts = list(accumulate(map(len, tables), initial=0))
         batcher = Decoder(list(chain.from_iterable(tables))).batcher(padding)

@@ -1,19 +1,23 @@
 """Making batches, and taking them apart."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import islice, repeat
+from itertools import islice, pairwise, repeat
 from typing import Any
 
 import numpy as np
 
 from shufcache import kinds
+from shufcache._native.types import Ints
 from shufcache.collate import ROOT, collate
 from shufcache.padding import Padding
-from shufcache.pipeline.ops import Block, Blocks, Indexed, Length, Op, When, ceil_div, each
+from shufcache.pipeline.ops import Block, Blocks, Indexed, Length, Numbers, Op, When, ceil_div, each
 from shufcache.pipeline.roots import refuse_misleading
 
 Collate = Callable[[list[Any]], Any]
+
+_ROUTED_TOGETHER = 4096
 
 
 def groups(length: Length | None, size: int, drop_remainder: bool) -> Length | None:
@@ -38,7 +42,24 @@ class Batch(Indexed):
             start = position * size
             yield Block(np.arange(start, min(start + size, length), dtype=np.int64), round_)
 
+    def _routes(self, blocks: Blocks, when: When) -> Iterator[tuple[Numbers, Ints]]:
+        """Where each batch's members are stored. Several batches are routed at once, since each call has its cost."""
+        size, length = self.size, self.parent.length
+        together = max(1, _ROUTED_TOGETHER // size)
+        for positions, rounds in blocks:
+            for first in range(0, len(positions), together):
+                starts = positions[first : first + together] * size
+                counts = np.minimum(length - starts, size) if length < math.inf else np.full(len(starts), size)
+                stops = np.cumsum(counts)
+                members = np.arange(stops[-1]) + np.repeat(starts + counts - stops, counts)
+                inner = rounds if isinstance(rounds, int) else np.repeat(rounds[first : first + together], counts)
+                owners, numbers = self.parent.route(members, inner, when)
+                for start, stop in pairwise([0, *stops.tolist()]):
+                    yield owners if isinstance(owners, int) else owners[start:stop], numbers[start:stop]
+
     def records(self, blocks: Blocks, when: When) -> Iterator[Any]:
+        if self.collate is None and (leaves := self.parent.leaves):
+            return leaves[0].mixed_batches(leaves, self._routes(blocks, when), when, self.padding)
         if self.collate is None:
             return self.parent.batches(self._members(blocks), when, self.padding)
         return (self.collate(records) for records in self.parent.lists(self._members(blocks), when))

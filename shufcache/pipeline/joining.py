@@ -114,7 +114,7 @@ class Concatenate(Indexed):
     def batches(self, blocks: Blocks, when: When, padding: Padding | None) -> Iterator[Any]:
         if not self.leaves:
             return super().batches(blocks, when, padding)
-        return self.leaves[0].mixed_batches(self.leaves, (self.route(*block, when) for block in blocks), padding)
+        return self.leaves[0].mixed_batches(self.leaves, (self.route(*block, when) for block in blocks), when, padding)
 
     def beneath(self) -> Beneath:
         bases, shuffles = zip(*(parent.beneath() for parent in self.parents), strict=True)

@@ -268,7 +268,7 @@ class Leaf(Indexed):
 
     @classmethod
     def mixed_batches(
-        cls, leaves: Sequence[Any], routes: Iterator[tuple[Ints, Ints]], padding: Padding | None
+        cls, leaves: Sequence[Any], routes: Iterator[tuple[Numbers, Ints]], when: When, padding: Padding | None
     ) -> Iterator[Any]:
         raise NotImplementedError
 
