@@ -1,41 +1,44 @@
-"""Opening the build that a folder holds now."""
+"""Opening the build that a folder or a bucket holds now."""
 
 from contextlib import suppress
 from typing import NamedTuple
 
-from shufcache.errors import CorruptCacheError, ShufcacheError
+from shufcache.bucket import Bucket
+from shufcache.errors import ShufcacheError
 from shufcache.folder import Folder
 from shufcache.manifest import Manifest
+from shufcache.stores.base import BaseStore
 from shufcache.stores.local import Store
+from shufcache.stores.remote import RemoteStore
+
+Home = Folder | Bucket
 
 
 class Build(NamedTuple):
+    home: Home
     manifest: Manifest
-    store: Store
+    store: BaseStore
 
     def reopened(self) -> "Build":
-        """This build with its files mapped afresh, unless it was replaced. A map is unsafe once its file is cut."""
-        folder = Folder(self.store.folder)
-        store = Store(folder.path, self.manifest.parts)
+        """This build with its files opened afresh, unless it was replaced. A map is unsafe once its file is cut."""
+        build = _opened(self.home, self.manifest)
         with suppress(ShufcacheError, ValueError):
-            if store.faults and folder.read() != self.manifest:
+            if build.store.faults and self.home.read() != self.manifest:
                 return self
-        return Build(self.manifest, store)
-
-    def require_whole(self) -> None:
-        for name, fault in self.store.faults.items():
-            raise CorruptCacheError(
-                f"{str(self.store.folder / name)!r} {fault}. Restore the cache from a copy, or rebuild with "
-                "adapt(force=True). load() still opens it, and verify() lists the records that are lost."
-            )
+        return build
 
 
-def open_build(folder: Folder) -> Build | None:
+def _opened(home: Home, manifest: Manifest) -> Build:
+    store = Store(home.path, manifest.parts) if isinstance(home, Folder) else RemoteStore(home, manifest.parts)
+    return Build(home, manifest, store)
+
+
+def open_build(home: Home) -> Build | None:
     """Takes no lock. If a rebuild removes a file before it is mapped, the new build is opened instead."""
-    manifest = folder.read()
+    manifest = home.read()
     while manifest:
-        store = Store(folder.path, manifest.parts)
-        if not store.faults or (latest := folder.read()) == manifest:
-            return Build(manifest, store)
+        build = _opened(home, manifest)
+        if not build.store.faults or (latest := home.read()) == manifest:
+            return build
         manifest = latest
     return None

@@ -5,7 +5,7 @@ import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,16 +14,20 @@ from typing import Any, Literal, NamedTuple, Self
 from shufcache import arguments as check
 from shufcache._native import NATIVE
 from shufcache.adapt import staleness, transfer
-from shufcache.build import Build, open_build
+from shufcache.adapt.upload import upload
+from shufcache.bucket import Bucket
+from shufcache.build import Build, Home, open_build
 from shufcache.errors import CacheChangedError, CorruptCacheError, NotAdaptedError
 from shufcache.folder import MANIFEST, Folder
-from shufcache.manifest import BACKENDS, COMPRESSIONS
+from shufcache.manifest import BACKENDS, COMPRESSIONS, dumps
 from shufcache.pipeline.ops import Indexed
 from shufcache.pipeline.shuffling import Shuffle
 from shufcache.pipeline.steps import step
 from shufcache.pipeline.stream import Dataset
 from shufcache.reader import Stored
 from shufcache.recipe import Recipe, as_stream
+from shufcache.stores import budget
+from shufcache.url import is_url
 
 StrPath = str | os.PathLike[str]
 
@@ -32,7 +36,7 @@ StrPath = str | os.PathLike[str]
 class CacheInfo:
     """What `Cache.info()` returns."""
 
-    path: Path
+    path: Path | str  # a URL is a str, without its credentials
     count: int
     nbytes: int  # on disk
     parts: int
@@ -61,7 +65,7 @@ class Cache(Dataset):
         self._order, self._recipe = order, recipe
         self._all_stored: weakref.WeakSet[Stored] = weakref.WeakSet()
         defaults = {"return_shuffled": True, "reshuffle_each_iteration": True}
-        super().__init__(self._use(stored), step("cache", defaults, path=stored.folder.path, **order._asdict()))
+        super().__init__(self._use(stored), step("cache", defaults, path=stored.home.path, **order._asdict()))
 
     def _use(self, stored: Stored) -> Indexed:
         self._stored = stored
@@ -73,7 +77,7 @@ class Cache(Dataset):
         return self._step.outline("path")
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_recipe": None, "_all_stored": None}
+        return super().__getstate__() | {"_recipe": None, "_all_stored": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _all_stored=weakref.WeakSet([state["_stored"]]))
@@ -94,12 +98,12 @@ class Cache(Dataset):
         if self._recipe is None:
             if force:
                 raise ValueError("This cache was loaded, merged or unpickled, so it has no source. Use cache().")
-            stored.reader.build.require_whole()
+            stored.reader.build.store.require_whole()
             return self
         build = self._recipe.adapt(force, progress)
         if stored.is_bound and stored.reader.build.manifest != build.manifest:
             # Views and iterators made before now keep the build that they have: builds never mix.
-            self._op = self._use(Stored(stored.folder, self._recipe.find))
+            self._op = self._use(Stored(stored.home, self._recipe.find, stored.budget))
         self._stored.bind(build)
         return self
 
@@ -122,13 +126,13 @@ class Cache(Dataset):
         {'text': 'str', 'label': 'int'}
         """
         reader = self._stored.reader
-        manifest, path = reader.build.manifest, self._stored.folder.path
+        manifest, path = reader.build.manifest, self._stored.home.path
         backends = {part.backend for part in manifest.parts} or {manifest.backend}
         compressions = {part.compression for part in manifest.parts} or {manifest.compression}
         return CacheInfo(
             path=path,
             count=manifest.count,
-            nbytes=sum(manifest.files.values()) + _size(path / MANIFEST),
+            nbytes=sum(manifest.files.values()) + len(dumps(manifest)),
             parts=len(manifest.parts),
             backend=backends.pop() if len(backends) == 1 else "mixed",
             compression=compressions.pop() if len(compressions) == 1 else "mixed",
@@ -143,23 +147,26 @@ class Cache(Dataset):
         >>> cache(range(1000)).adapt().verify()
         []
         """
-        return list(self._stored.reader.build.reopened().store.damaged())
+        return list(self._stored.reader.build.reopened().store.damaged(self._stored.budget))
 
-    def copy_to(self, path: StrPath) -> "Cache":
-        """Copy the cache to another folder, check every record of the copy, and open it in the same order.
+    def copy_to(self, path_or_url: StrPath, *, storage_options: Mapping[str, Any] | None = None) -> "Cache":
+        """Copy the cache to a folder or a URL, check every record of the copy, and open it in the same order.
+
+        A copy that was interrupted goes on. `storage_options` are those of the destination.
 
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     len(cache(range(3)).adapt().copy_to(folder))
         3
         """
-        folder = Folder(path)
-        return _opened(folder, transfer.copy(self._stored.reader.build, folder), self._order)
+        home, build = _home(path_or_url, storage_options), self._stored.reader.build
+        copy = transfer.copy(build, home) if isinstance(home, Folder) else upload(build, home)
+        return _opened(copy, self._order, self._stored.budget)
 
     def close(self) -> None:
         """Release the files, and remove a temporary cache. Records that were read stay valid."""
         for stored in self._all_stored:
             stored.close()
-        if remove := _temporary.get(self._stored.folder):
+        if remove := _temporary.get(self._stored.home):
             remove()
 
     def __enter__(self) -> Self:
@@ -170,7 +177,7 @@ class Cache(Dataset):
 
 
 # By the Folder object, which a cache and its views share, and which a pickled copy does not.
-_temporary: weakref.WeakKeyDictionary[Folder, Callable[[], object]] = weakref.WeakKeyDictionary()
+_temporary: weakref.WeakKeyDictionary[Home, Callable[[], object]] = weakref.WeakKeyDictionary()
 
 
 def _temporary_folder() -> Folder:
@@ -184,27 +191,30 @@ def _remove_temporary(path: Path, maker: int) -> None:
         shutil.rmtree(path, ignore_errors=True)
 
 
-def _size(path: Path) -> int:
-    try:
-        return path.stat().st_size
-    except FileNotFoundError:
-        return 0
+def _home(path_or_url: StrPath, storage_options: Mapping[str, Any] | None) -> Home:
+    if is_url(path_or_url):
+        return Bucket(str(path_or_url), storage_options)
+    return Folder(path_or_url)
 
 
 class _UnfinishedError(NotAdaptedError, FileNotFoundError):
     """To `load`, a cache that was begun but not finished is also one that is not there."""
 
 
-def _find(folder: Folder) -> Build:
+def _find(folder: Home) -> Build:
     if build := open_build(folder):
+        if isinstance(folder, Bucket):
+            folder.get(MANIFEST, 1, 1)  # better to learn now that Range is ignored than after fetching a whole part
         return build
+    if isinstance(folder, Bucket):
+        raise FileNotFoundError(f"There is no finished cache at {folder}. Upload one with copy_to().")
     if folder.is_begun():
         raise _UnfinishedError(f"The cache {folder} was begun but has not been finished. Call adapt() on it.")
     raise FileNotFoundError(f"There is no cache at {folder}. Make one with cache(source, path).adapt().")
 
 
-def _opened(folder: Folder, build: Build, order: _Order) -> Cache:
-    stored = Stored(folder, partial(_find, folder))
+def _opened(build: Build, order: _Order, memory_budget: int | None) -> Cache:
+    stored = Stored(build.home, partial(_find, build.home), memory_budget)
     stored.bind(build)
     return Cache(stored, order)
 
@@ -220,11 +230,13 @@ def cache(
     compression: Literal["zstd"] | None = None,
     key: Any = None,
     depends_on: StrPath | Iterable[StrPath] = (),
+    memory_budget: int | str | None = None,
 ) -> Cache:
     """A cache of `source` in the folder `path`, or in a temporary one. Call `adapt()` on it before reading.
 
     `source` is an iterable, or a function of no arguments that returns one. The cache is rebuilt when `key`,
-    any JSON value, or a file in `depends_on` differs from what it was built with.
+    any JSON value, or a file in `depends_on` differs from what it was built with. `memory_budget`, in bytes or as
+    text such as "2GB", bounds what a pass reads ahead when the cache is not in the page cache.
 
     >>> with cache(({"y": n} for n in range(6)), seed=0).adapt() as data:
     ...     [batch["y"].tolist() for batch in data.batch(3)]
@@ -237,21 +249,32 @@ def cache(
         check.choice("compression", compression, COMPRESSIONS),
     )
     demand = staleness.Demand(staleness.canonical_key(key), staleness.dependency_paths(depends_on))
+    read_ahead = budget.parse(memory_budget)
     folder = _temporary_folder() if path is None else Folder(path)
     recipe = Recipe(source, folder, *storage, demand)
-    return Cache(Stored(folder, recipe.find), order, recipe)
+    return Cache(Stored(folder, recipe.find, read_ahead), order, recipe)
 
 
-def load(path: StrPath, *, return_shuffled: bool = True, seed: int = 0, reshuffle_each_iteration: bool = True) -> Cache:
-    """Open a finished cache, whatever it was built from.
+def load(
+    path_or_url: StrPath,
+    *,
+    return_shuffled: bool = True,
+    seed: int = 0,
+    reshuffle_each_iteration: bool = True,
+    memory_budget: int | str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Cache:
+    """Open a finished cache, whatever it was built from, in a folder or at a URL such as "s3://bucket/train".
+
+    `storage_options` go to the fsspec client of that URL. A folder needs none, and ignores them.
 
     >>> made = cache(range(5)).adapt()
     >>> list(load(made.info().path, return_shuffled=False))
     [0, 1, 2, 3, 4]
     """
     order = _order(return_shuffled, seed, reshuffle_each_iteration)
-    folder = Folder(path)
-    return _opened(folder, _find(folder), order)
+    read_ahead = budget.parse(memory_budget)
+    return _opened(_find(_home(path_or_url, storage_options)), order, read_ahead)
 
 
 def merge(paths: Iterable[StrPath], path: StrPath, *, force: bool = False) -> Cache:
@@ -271,4 +294,4 @@ def merge(paths: Iterable[StrPath], path: StrPath, *, force: bool = False) -> Ca
     if sum(is_own) > 1:
         raise ValueError(f"{folder} is listed twice among the caches that are to be merged into it.")
     inputs = [None if own else build for own, build in zip(is_own, builds, strict=True)]
-    return _opened(folder, transfer.merge(inputs, folder, force), _Order(True, 0, True))
+    return _opened(transfer.merge(inputs, folder, force), _Order(True, 0, True), None)

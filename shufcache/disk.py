@@ -1,18 +1,24 @@
-"""Every call that maps, writes, syncs or renames a file, and all that differs between platforms."""
+"""Every call that maps, opens, writes, syncs or renames a file, and all that differs between platforms."""
 
 import ctypes
+import io
 import mmap
 import os
 import sys
 import weakref
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+if sys.platform != "win32":
+    import resource
+
 NO_BYTES: NDArray[np.uint8] = np.empty(0, np.uint8)
 _HUGE_PAGE = 2 << 20
+ALIGNMENTS = (512, 4096)  # the block sizes of devices, to which reads past the page cache must keep
 
 
 class Appender:
@@ -57,10 +63,9 @@ class Appender:
 def _sync(descriptor: int) -> None:
     os.fsync(descriptor)
     if sys.platform == "darwin":  # there, fsync leaves the data in the drive's own cache
-        import contextlib
         import fcntl
 
-        with contextlib.suppress(OSError):  # network file systems lack the call
+        with suppress(OSError):  # network file systems lack the call
             fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
 
 
@@ -108,6 +113,42 @@ def map_file(path: Path) -> NDArray[np.uint8]:
     if address == ctypes.c_void_p(-1).value:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(path))
     return np.asarray(_Mapping(address, size))
+
+
+def open_for_ranges(path: Path, direct: bool) -> io.FileIO:
+    """A file for which the system reads no further than it is asked, and if `direct` keeps no copy."""
+    extra = getattr(os, "O_DIRECT", 0) if direct else 0
+    file = io.FileIO(path, opener=lambda name, flags: os.open(name, flags | extra))
+    if sys.platform == "linux" and not direct:
+        with suppress(OSError):
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+    return file
+
+
+def lazy_bytes(size: int, huge_pages: bool = False) -> NDArray[np.uint8]:
+    """Zeros that take memory only as they are written, and give it back to the system when they are dropped."""
+    if size < mmap.PAGESIZE:
+        return np.zeros(size, np.uint8)
+    if sys.platform == "win32":
+        return np.frombuffer(mmap.mmap(-1, size), np.uint8)
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    if sys.platform == "linux":
+        with suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
+    return np.frombuffer(memory, np.uint8)
+
+
+def major_faults() -> int:
+    """How often this thread has waited for the disk on touching a page. Windows does not say."""
+    if sys.platform == "win32":
+        return 0
+    return resource.getrusage(getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)).ru_majflt
+
+
+def physical_memory() -> int:
+    if sys.platform == "win32":
+        return 8 << 30
+    return os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
 
 
 class _Mapping:

@@ -26,13 +26,27 @@ def _is_ours(name: str) -> bool:
     return name in (CHECKPOINT, LOCK, BUILDER, _DRAFT) or PART_FILE.fullmatch(name) is not None
 
 
+def foreign_names(names: list[str]) -> list[str]:
+    return [name for name in names if not _is_ours(name) and not _LITTER.fullmatch(name)]
+
+
+def not_a_cache(where: object, names: list[str]) -> ValueError:
+    shown = ", ".join(map(repr, names[:3])) + (", ..." if len(names) > 3 else "")
+    return ValueError(f"{where} is not a cache, and holds other files ({shown}). Choose a new or empty folder.")
+
+
 class Folder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         if not isinstance(path, str | os.PathLike):
             raise TypeError(f"A cache's path is a str or a Path, not {type(path).__name__}.")
         text = os.fsdecode(path)
-        if not text or re.match(r"\w{2,}:/", text):  # a Path turns a URL's two slashes into one
-            raise ValueError(f"A cache's path names a local folder, which {text!r} does not.")
+        if not text:
+            raise ValueError("A cache's path names a local folder, which '' does not.")
+        if scheme := re.match(r"\w{2,}:(?=/)", text):  # a Path turns a URL's two slashes into one
+            raise ValueError(
+                f"Here a cache's path is a local folder, not a URL ({scheme[0]}//...). Build in a folder and upload it with "
+                "copy_to(url). load() and copy_to() take a URL as a str."
+            )
         self.path = Path(text).expanduser().absolute()
 
     def __str__(self) -> str:
@@ -59,7 +73,7 @@ class Folder:
             return manifest.loads(data, repr(str(self.path / name)))
         except CorruptCacheError:
             if not any(map(_is_ours, self.names())) and b'"format": "shufcache"' not in data:
-                raise self._foreign([name]) from None
+                raise not_a_cache(self, [name]) from None
             raise
 
     def checkpoint(self) -> Manifest | None:
@@ -86,14 +100,8 @@ class Folder:
 
     def refuse_foreign(self) -> None:
         """Refuse to start a cache among other files. Files put beside an existing cache are left alone."""
-        names = self.names()
-        foreign = [name for name in names if not _is_ours(name) and not _LITTER.fullmatch(name)]
-        if foreign and not (self.path / MANIFEST).is_file():
-            raise self._foreign(foreign)
-
-    def _foreign(self, names: list[str]) -> ValueError:
-        shown = ", ".join(map(repr, names[:3])) + (", ..." if len(names) > 3 else "")
-        return ValueError(f"{self} is not a cache, and holds other files ({shown}). Choose a new or empty folder.")
+        if (foreign := foreign_names(self.names())) and not (self.path / MANIFEST).is_file():
+            raise not_a_cache(self, foreign)
 
     def is_begun(self) -> bool:
         return any(map(_is_ours, self.names()))

@@ -5,7 +5,8 @@ Users' runs depend on these exact numbers. They never change.
 
 import hashlib
 import math
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import TypeVar
 
 import numpy as np
@@ -33,6 +34,12 @@ def permute(
         return kernel.permute(_network(purpose, length, seed, epoch, round_), positions)
     table = _table(purpose, length, seed, epoch, round_)
     return table.item(positions) if isinstance(positions, int) else table[positions]
+
+
+def lookup(length: int, seed: int, epoch: int) -> Callable[[int], int]:
+    """`permute` for one position after another, in round 0."""
+    key = "order", length, seed, epoch, 0
+    return partial(kernel.permute, _network(*key)) if length > _SORTED_UP_TO else _table(*key).item
 
 
 def random_words(count: int, purpose: str, *numbers: int) -> NDArray[np.uint64]:

@@ -8,15 +8,16 @@ from typing import Any
 import numpy as np
 
 from shufcache._native import kernel
-from shufcache._native.types import BUFFER, PART, Buffers, Ints
-from shufcache.build import Build, open_build
-from shufcache.codec.batcher import Batcher
+from shufcache._native.types import Buffers, Ints
+from shufcache.build import Build, Home, open_build
 from shufcache.codec.decoder import Decoder
 from shufcache.collate import collate
 from shufcache.errors import CacheChangedError, CorruptCacheError
-from shufcache.folder import MANIFEST, Folder
+from shufcache.folder import MANIFEST
 from shufcache.padding import Padding
 from shufcache.pipeline.ops import Blocks, Leaf, Numbers, When
+from shufcache.stores.base import Wanted
+from shufcache.stores.joined import JoinedStore
 
 _FETCH_BYTES = 4 << 20  # what fetching decompresses at one time, when records go one by one
 
@@ -34,47 +35,49 @@ class Reader:
             return Decoder(self.part_tables)
         except CorruptCacheError:
             raise CorruptCacheError(
-                f"{str(self.store.folder / MANIFEST)!r} is damaged: it has a layout that is not valid. "
+                f"{self.store.where(MANIFEST)} is damaged: it has a layout that is not valid. "
                 "Restore it from a copy, or rebuild with adapt(force=True)."
             ) from None
 
     def one(self, number: int) -> Any:
-        records = kernel.decode(self.decoder.plan, *self.store.fetch(number), 0)
-        return records[0] if records else self._carefully(number)
+        buffers, spans = self.store.fetch(number)
+        records = kernel.decode(self.decoder.plan, buffers, spans, 0)
+        return records[0] if records else self._carefully(number, buffers, spans)
 
-    def _carefully(self, number: int) -> Any:
+    def _carefully(self, number: int, buffers: Buffers, span: Ints) -> Any:
         """A record that the kernel stopped at: one that carries its own layout, or one that cannot be read."""
         decoder = self.decoder
+        if kernel.damaged(buffers, span)[0]:
+            raise self.store.damage(number, "its checksum does not match")
+        buffer, offset, length, _, part = span[0].tolist()
         try:
-            return decoder.record(*self.store.body(number))
+            return decoder.record(buffers[buffer][offset : offset + length].tobytes(), part)
         except CorruptCacheError as error:
             raise self.store.damage(number, error) from None
         except Exception as error:
-            error.add_note(f"shufcache: raised while reading record {number} of {str(self.store.folder)!r}.")
+            error.add_note(f"shufcache: raised while reading record {number} of {self.store.where()}.")
             raise
 
-    def runs(self, numbers: Ints) -> Iterator[list[Any]]:
-        """These records, in lists that are short where records are large."""
-        for first in range(0, len(numbers), self._fetch_records):
-            buffers, spans = self.store.fetch(numbers[first : first + self._fetch_records])
-            row = 0
-            while row < len(spans):
-                run = kernel.decode(self.decoder.plan, buffers, spans, row) or [
-                    self._carefully(int(numbers[first + row]))
-                ]
-                row += len(run)
-                yield run
+    def pieces(self, blocks: Blocks) -> Iterator[Wanted]:
+        """Records that go one by one, in pieces that are short where records are large."""
+        for numbers, _ in blocks:
+            for first in range(0, len(numbers), self._fetch_records):
+                yield numbers[first : first + self._fetch_records], True
 
-    def batch(self, numbers: Ints, batcher: Batcher | None, padding: Padding | None) -> Any:
-        batch = batcher(*self.store.fetch(numbers)) if batcher else None
-        return collate(list(chain.from_iterable(self.runs(numbers))), padding) if batch is None else batch
+    def runs(self, numbers: Ints, buffers: Buffers, spans: Ints) -> Iterator[list[Any]]:
+        row = 0
+        while row < len(spans):
+            run = kernel.decode(self.decoder.plan, buffers, spans, row)
+            run = run or [self._carefully(int(numbers[row]), buffers, spans[row : row + 1])]
+            row += len(run)
+            yield run
 
 
 class Stored(Leaf):
     """The records of one build, in stored order. It opens the build on first use, and never another."""
 
-    def __init__(self, folder: Folder, find: Callable[[], Build]) -> None:
-        self.folder, self._find = folder, find
+    def __init__(self, home: Home, find: Callable[[], Build], budget: int | None) -> None:
+        self.home, self._find, self.budget = home, find, budget
         self._reader: Reader | None = None
         self._closed = False
 
@@ -88,7 +91,7 @@ class Stored(Leaf):
 
     def require_open(self) -> None:
         if self._closed:
-            raise ValueError(f"The cache {self.folder} is closed. Open it again with cache() or load().")
+            raise ValueError(f"The cache {self.home} is closed. Open it again with cache() or load().")
 
     def bind(self, build: Build | None) -> Reader:
         self.require_open()
@@ -100,7 +103,7 @@ class Stored(Leaf):
         self._closed, self._reader = True, None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Stored, (self.folder, partial(_reopen, self.folder, self.reader.build.manifest.build))
+        return Stored, (self.home, partial(_reopen, self.home, self.reader.build.manifest.build), self.budget)
 
     @property
     def length(self) -> int:
@@ -109,48 +112,60 @@ class Stored(Leaf):
     def at(self, position: int, round_: int, when: When) -> Any:
         return self.reader.one(position)
 
+    def getter(self, when: When) -> Callable[[int], Any]:
+        return lambda number: (self._reader or self.reader).one(number)
+
     def records(self, blocks: Blocks, when: When) -> Iterator[Any]:
-        return chain.from_iterable(run for block in blocks for run in self.reader.runs(block.positions))
+        return chain.from_iterable(self._runs(blocks, when))
+
+    def _runs(self, blocks: Blocks, when: When) -> Iterator[list[Any]]:
+        for fetched in when.own(self.reader.store.stream(self.reader.pieces(blocks), self.budget)):
+            yield from self.reader.runs(*fetched)
 
     def batches(self, blocks: Blocks, when: When, padding: Padding | None) -> Iterator[Any]:
-        return self._batches((block.positions for block in blocks), padding)
+        return self._batches(((block.positions, False) for block in blocks), when, padding)
 
-    def _batches(self, members: Iterator[Ints], padding: Padding | None) -> Iterator[Any]:
+    def _batches(self, wanted: Iterator[Wanted], when: When, padding: Padding | None) -> Iterator[Any]:
         batcher = self.reader.decoder.batcher(padding)
-        for numbers in members:
-            yield self.reader.batch(numbers, batcher, padding)
+        for numbers, buffers, spans in when.own(self.reader.store.stream(wanted, self.budget)):
+            self.require_open()
+            if batcher is None or (batch := batcher(buffers, spans)) is None:
+                batch = collate(list(chain.from_iterable(self.reader.runs(numbers, buffers, spans))), padding)
+            yield batch
 
     @classmethod
     def mixed_batches(
         cls, leaves: Sequence["Stored"], routes: Iterator[tuple[Numbers, Ints]], when: When, padding: Padding | None
     ) -> Iterator[Any]:
-        """Decodes as if the parts of all these builds were one build's."""
-        if len(leaves) == 1:
-            yield from leaves[0]._batches((numbers for _, numbers in routes), padding)
-            return
-        tables = [leaf.reader.part_tables for leaf in leaves]
-        first_parts = list(accumulate(map(len, tables), initial=0))
-        batcher = Decoder(list(chain.from_iterable(tables))).batcher(padding)
-        for owners, numbers in routes:
-            buffers: Buffers = ()
-            spans = np.empty((len(numbers), 5), np.int64)
-            for owner in np.flatnonzero(np.bincount(owners)).tolist():
-                rows = np.flatnonzero(owners == owner)
-                own_buffers, own = leaves[owner].reader.store.fetch(numbers[rows])
-                own[:, BUFFER] += len(buffers)
-                own[:, PART] += first_parts[owner]
-                buffers, spans[rows] = buffers + own_buffers, own
-            if batcher is None or (batch := batcher(buffers, spans)) is None:
-                places = zip(owners.tolist(), numbers.tolist(), strict=True)
-                batch = collate([leaves[owner].reader.one(number) for owner, number in places], padding)
-            yield batch
+        """Reads and decodes as if the parts of all these builds were one build's."""
+        distinct = list(dict.fromkeys(leaves))
+        if len(distinct) == 1:
+            return leaves[0]._batches(((numbers, False) for _, numbers in routes), when, padding)
+        firsts = dict(zip(distinct, accumulate((leaf.length for leaf in distinct), initial=0), strict=False))
+        shifts = np.array([firsts[leaf] for leaf in leaves])
+        return _joined_batches(firsts, ((numbers + shifts[owners], False) for owners, numbers in routes), when, padding)
 
 
-def _reopen(folder: Folder, build_id: str) -> Build:
-    build = open_build(folder)
+def _joined_batches(
+    firsts: dict[Stored, int], wanted: Iterator[Wanted], when: When, padding: Padding | None
+) -> Iterator[Any]:
+    leaves, starts = list(firsts), np.array(list(firsts.values()))
+    batcher = Decoder([table for leaf in leaves for table in leaf.reader.part_tables]).batcher(padding)
+    store = JoinedStore([leaf.reader.store for leaf in leaves])
+    budget = min((leaf.budget for leaf in leaves if leaf.budget), default=None)
+    for numbers, buffers, spans in when.own(store.stream(wanted, budget)):
+        if batcher is None or (batch := batcher(buffers, spans)) is None:
+            owners = starts.searchsorted(numbers, "right") - 1
+            places = zip(owners.tolist(), (numbers - starts[owners]).tolist(), strict=True)
+            batch = collate([leaves[owner].reader.one(number) for owner, number in places], padding)
+        yield batch
+
+
+def _reopen(home: Home, build_id: str) -> Build:
+    build = open_build(home)
     if build is None or build.manifest.build != build_id:
         raise CacheChangedError(
-            f"The cache {folder} was {'rebuilt' if build else 'removed'} after this pipeline opened it. "
+            f"The cache {home} was {'rebuilt' if build else 'removed'} after this pipeline opened it. "
             "Open it again with cache() or load()."
         )
     return build

@@ -53,7 +53,7 @@ class Recipe:
 
     def _other_build(self, stored: Stored) -> str:
         """A cache built from itself would never be current: each run would apply the pipeline once more."""
-        if os.path.realpath(stored.folder.path) == os.path.realpath(self.folder.path):
+        if os.path.realpath(stored.home.path) == os.path.realpath(self.folder.path):
             raise ValueError(
                 f"This source reads the cache {self.folder}, so it cannot be stored there. Choose another path."
             )

@@ -64,9 +64,10 @@ def stored(path):
 def checkpointed(path):
     """How many of the source's records the checkpoint in a folder covers."""
     try:
-        mark = json.loads((path / "shufcache.checkpoint").read_bytes())["progress"]["mark"]
+        progress = json.loads((path / "shufcache.checkpoint").read_bytes())["progress"]
     except FileNotFoundError:
         return 0
+    mark = progress and progress["mark"]
     while isinstance(mark, list):
         mark = mark[0]
     return mark or 0

@@ -25,6 +25,22 @@ def locate(parts: Ints, indexes: Buffers, numbers: int | Ints, /) -> Ints:
 def damaged(buffers: Buffers, spans: Ints, /) -> NDArray[np.bool_]:
     """Which spans lie outside their buffer or fail their checksum."""
 
+def scatter(source: NDArray[np.uint8], offset: int, moves: Ints, targets: Buffers, /) -> None:
+    """Copy pieces of a file, of which `source` is the stretch from `offset` on.
+
+    `moves` has a row of (offset in the file, size, target, offset in the target) for each. One that `source` does not
+    hold whole is left out.
+    """
+
+def read(
+    file: int, alignment: int, requests: Ints, moves: Ints, targets: Buffers, scratch: NDArray[np.uint8], /
+) -> None:
+    """Read ranges of an open file in whole blocks, and scatter each. Raises OSError if a read fails.
+
+    `requests` has a row of (offset, size, how many of the next moves are its) for each. `scratch` holds the largest
+    of them and two more blocks.
+    """
+
 def encode(
     record: object,
     headers: Mapping[bytes, bytes],

@@ -62,7 +62,7 @@ def ensure(job: Job, force: bool, progress: bool | None) -> Build:
 def committed(folder: Folder) -> Build:
     if (build := open_build(folder)) is None:
         raise CacheChangedError(f"{folder} was removed while it was being written. Try again.")
-    build.require_whole()
+    build.store.require_whole()
     return build
 
 
@@ -73,7 +73,7 @@ def _refuse_other_shard(folder: Folder, build: Build | None, origin: Origin) -> 
 
 
 def _reused(job: Job, build: Build, origin: Origin) -> Build:
-    build.require_whole()
+    build.store.require_whole()
     stored = build.manifest
     if code.differs(stored.origin.code, origin.code):
         warnings.warn(
@@ -117,7 +117,7 @@ def _obstacle(job: Job, origin: Origin, source: Source, checkpoint: Manifest) ->
     """Why a checkpoint cannot be continued."""
     progress = checkpoint.progress
     if progress is None:
-        return "its checkpoint is damaged"
+        return "it was a copy"
     if not source.seekable:
         return "this source cannot seek"
     if reason := staleness.why_not_continued(checkpoint.origin, origin):

@@ -1,20 +1,19 @@
 """New builds from the parts of existing ones, with no record decoded: merging and copying."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 
 from shufcache import disk
 from shufcache.adapt import lock, log
 from shufcache.adapt.ensure import committed, existing
 from shufcache.adapt.progress import progress_bar
 from shufcache.build import Build
-from shufcache.folder import BUILDER, Folder
+from shufcache.folder import BUILDER, CHECKPOINT, Folder
 from shufcache.manifest import Manifest, Origin, Part, new_id
 from shufcache.stores.local import Store
-
-_CHUNK_BYTES = 8 << 20
 
 
 def _ingredients(build: Build) -> tuple[str, ...]:
@@ -40,8 +39,8 @@ def merge(inputs: Sequence[Build | None], folder: Folder, force: bool) -> Build:
         lock.announce(folder)
         parts: list[Part] = []
         for build in builds:
-            build.require_whole()
-            parts += build.manifest.parts if build is current else _bring(build, folder, link=True)
+            build.store.require_whole()
+            parts += build.manifest.parts if build is current else _linked_parts(build, folder)
         # A cache that grows in place keeps its origin, so that the call which adapted it still finds it current.
         origin = current.manifest.origin if current and grows else Origin()
         origin = replace(origin, merged=tuple(name for build in builds for name in _ingredients(build)))
@@ -64,7 +63,7 @@ def _resolve(inputs: Sequence[Build | None], current: Build | None) -> list[Buil
             held.update(_ingredients(build))
         elif not held.issuperset(_ingredients(build)):
             raise ValueError(
-                f"{str(current.store.folder)!r} would hold some of the records of {str(build.store.folder)!r} "
+                f"{current.home} would hold some of the records of {build.home} "
                 "twice. Merge only the caches that are new."
             )
     return builds
@@ -78,7 +77,7 @@ def _is_merged(current: Build, builds: list[Build]) -> bool:
 def copy(build: Build, folder: Folder) -> Build:
     """Copy a build, and commit the copy only when each of its records has passed its check."""
     build = build.reopened()
-    build.require_whole()
+    build.store.require_whole()
     if (before := existing(folder, force=True)) and _is_copy(before, build):
         lock.tidy(folder)
         return before
@@ -88,12 +87,54 @@ def copy(build: Build, folder: Folder) -> Build:
                 return current
             log.warning("Replacing %s: it is not an intact copy of this build.", folder)
         lock.announce(folder)
-        with progress_bar(None, "copy", "B", sum(build.manifest.files.values())) as show:
-            parts = _bring(build, folder, link=False, show=show)
-        copied = Store(folder.path, parts)
-        for number in copied.damaged():
-            raise (copied if build.store.is_intact() else build.store).damage(number, "its checksum does not match")
-        return _commit(folder, replace(build.manifest, parts=tuple(parts)))
+        if not (copied := _continued(build, folder, current)):
+            copied = replace(build.manifest, parts=_renamed(build))
+            folder.write(copied, CHECKPOINT)
+            folder.sweep()
+            for number in (store := _filled(build, folder, copied.parts)).damaged():
+                folder.remove(CHECKPOINT)
+                raise (store if build.store.is_intact() else build.store).damage(number, "its checksum does not match")
+        return _commit(folder, copied)
+
+
+def _continued(build: Build, folder: Folder, current: Build | None) -> Manifest | None:
+    """Finish an interrupted copy of this build. Its files were not all synced, so only the check vouches for them."""
+    begun = folder.checkpoint()
+    if not begun or begun.progress is not None or (current and current.manifest.parts == begun.parts):
+        return None
+    unnamed = [[replace(part, id="") for part in each.parts] for each in (begun, build.manifest)]
+    if begun.build != build.manifest.build or unnamed[0] != unnamed[1]:
+        return None
+    log.warning("Continuing the copy in %s.", folder)
+    return begun if _filled(build, folder, begun.parts).is_intact() else None
+
+
+def _filled(build: Build, folder: Folder, parts: Sequence[Part]) -> Store:
+    """Append to each file what it lacks."""
+    sizes = {name: size for part in parts for name, size in part.files.items()}
+    there = {
+        name: min(size, (folder.path / name).stat().st_size) for name in folder.names() if (size := sizes.get(name))
+    }
+    done = sum(there.values())
+    with progress_bar(None, "copy", "B", sum(sizes.values()), done) as show:
+        for old, new in zip(build.manifest.parts, parts, strict=True):
+            for name, new_name in zip(old.files, new.files, strict=True):
+                start = there.get(new_name, 0)
+                for size in _append(build.store.content(old, name, start), folder.path / new_name, start):
+                    show(done := done + size)
+    return Store(folder.path, parts)
+
+
+def _append(pieces: Iterator[memoryview], path: Path, start: int = 0) -> Iterator[int]:
+    with closing(disk.Appender(path, start)) as file:
+        for piece in pieces:
+            file.write(piece)
+            yield len(piece)
+        try:
+            file.sync()
+        except OSError:  # a sync that is tried again can falsely pass
+            path.unlink()
+            raise
 
 
 def _is_copy(found: Build, build: Build) -> bool:
@@ -102,23 +143,21 @@ def _is_copy(found: Build, build: Build) -> bool:
 
 def _commit(folder: Folder, manifest: Manifest) -> Build:
     folder.write(manifest)
-    folder.remove(BUILDER)
+    folder.remove(CHECKPOINT, BUILDER)
     return committed(folder)
 
 
-def _bring(build: Build, folder: Folder, link: bool, show: Callable[[int], object] = int) -> list[Part]:
-    """Put a build's parts in a folder under new names, which can clash with nothing there."""
-    parts, done = [replace(part, id=new_id()) for part in build.manifest.parts], 0
-    for number, (old, new) in enumerate(zip(build.manifest.parts, parts, strict=True)):
-        for (name, size), new_name in zip(old.files.items(), new.files, strict=True):
-            if link and _linked(build.store.folder / name, folder.path / new_name):
-                continue
-            content = build.store.file(number, name).data[:size]
-            with closing(disk.Appender(folder.path / new_name)) as file:
-                for start in range(0, size, _CHUNK_BYTES):
-                    file.write(chunk := content[start : start + _CHUNK_BYTES])
-                    show(done := done + len(chunk))
-                file.sync()
+def _renamed(build: Build) -> tuple[Part, ...]:
+    """New names can clash with nothing in the folder."""
+    return tuple(replace(part, id=new_id()) for part in build.manifest.parts)
+
+
+def _linked_parts(build: Build, folder: Folder) -> tuple[Part, ...]:
+    parts = _renamed(build)
+    for old, new in zip(build.manifest.parts, parts, strict=True):
+        for name, new_name in zip(old.files, new.files, strict=True):
+            if not _linked(Path(build.home.path, name), folder.path / new_name):
+                sum(_append(build.store.content(old, name), folder.path / new_name))
     return parts
 
 

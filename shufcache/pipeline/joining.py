@@ -16,8 +16,10 @@ from shufcache.collate import ROOT
 from shufcache.padding import Padding
 from shufcache.pipeline.ops import Beneath, Block, Blocks, Branch, Indexed, Leaf, Length, Numbers, Op, When
 
-# One input's reader ends after this many blocks without a record for it. That bounds how far it looks ahead.
+# What one input's reader has looked ahead at is kept for the others. So it ends after this many blocks without a
+# record for it, and all readers begin anew after blocks of this many bytes.
 _IDLE_BLOCKS = 64
+_LAP_BYTES, _BLOCK_BYTES = 32 << 20, 400
 _NEVER = np.iinfo(np.int64).max
 
 
@@ -79,17 +81,21 @@ class Concatenate(Indexed):
         blocks = Branch(blocks)
         readers: dict[int, Iterator[Any]] = {}
         last_used: dict[int, int] = {}
+        lap = 0
         for step, block in enumerate(blocks):
+            if lap >= _LAP_BYTES:
+                lap, readers = 0, {}
             for owner, run in groupby(self._owners(block.positions).tolist()):
                 if owner not in readers:
-                    own = self._blocks_of(owner, chain([block], blocks.fork()))
+                    own = self._blocks_of(owner, chain([block], blocks.fork()), lap)
                     readers[owner] = self.parents[owner].records(own, when)
                 last_used[owner] = step
                 yield from islice(readers[owner], len(list(run)))
             for owner in [owner for owner in readers if step - last_used[owner] == _IDLE_BLOCKS]:
                 del readers[owner]
+            lap += block.positions.nbytes + _BLOCK_BYTES
 
-    def _blocks_of(self, owner: int, blocks: Blocks) -> Blocks:
+    def _blocks_of(self, owner: int, blocks: Blocks, lap: int) -> Blocks:
         idle = 0
         for block in blocks:
             rows = self._owners(block.positions) == owner
@@ -98,6 +104,8 @@ class Concatenate(Indexed):
                 return
             if not idle:
                 yield self._share(block, rows, owner)
+            if (lap := lap + block.positions.nbytes + _BLOCK_BYTES) >= _LAP_BYTES:
+                return
 
     @cached_property
     def leaves(self) -> tuple[Leaf, ...]:

@@ -7,7 +7,7 @@ be asked of it, through every operation that only moves positions, and can decod
 import dataclasses
 import math
 import threading
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from functools import cached_property
 from itertools import chain, count, islice, repeat, starmap, tee
 from typing import Any, NamedTuple, Self, TypeVar
@@ -200,6 +200,10 @@ class Indexed(Op):
             return next(self.records(iter([block]), When(when.epoch, when.round, running)))
         finally:
             running.close()
+
+    def getter(self, when: When) -> Callable[[int], Any]:
+        """`at` in round 0, with whatever does not depend on the position worked out once."""
+        return lambda position: self.at(position, 0, when)
 
     def numbers(self, positions: Numbers, rounds: Numbers, when: When) -> tuple[Numbers, Numbers]:
         """The record numbers at these positions, and the rounds that they are read in."""

@@ -49,6 +49,10 @@ class Shuffle(Moved):
             return order.permute(positions, self.length, self.seed, when.epoch, rounds), rounds
         return by_round(positions, rounds, lambda some, round_: self.move(some, round_, when)[0]), rounds
 
+    def getter(self, when: When) -> Callable[[int], Any]:
+        get, index = self.parent.getter(when), order.lookup(self.length, self.seed, when.epoch * self.reshuffle)
+        return lambda position: get(index(position))
+
     def unshuffled(self) -> Op:
         return self.parent.unshuffled()
 

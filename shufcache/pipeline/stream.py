@@ -372,6 +372,7 @@ class Dataset(Stream):
     """A Stream with a length, and reads by position."""
 
     _op: Indexed
+    _getter: tuple[Any, int, int, Any] = None, 0, 0, None  # the latest op, epoch, length and way to read of at()
 
     def __bool__(self) -> bool:
         return len(self) > 0
@@ -392,10 +393,16 @@ class Dataset(Stream):
             raise TypeError(
                 f"A position is an integer, not {type(position).__name__}. For several, use take(), skip() or select()."
             ) from None
-        length = self._op.length
+        op, epoch, length, get = self._getter
+        if op is not self._op or epoch != epochs.indexed_epoch(self._clocks):
+            op, epoch = self._op, epochs.indexed_epoch(self._clocks)
+            self._getter = op, epoch, (length := op.length), (get := op.getter(When(epoch)))
         if not -length <= index < length:
             raise IndexError(f"Position {index} is out of range for {length} elements.")
-        return self._op.at(index % length, 0, When(epochs.indexed_epoch(self._clocks)))
+        return get(index % length)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_getter"}
 
     def split(self, fractions: Iterable[float], *, seed: int = 0) -> tuple["Dataset", ...]:
         """Random parts that share no record and never change. Each is shuffled as this one is, and counts on its own.

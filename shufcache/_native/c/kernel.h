@@ -147,7 +147,22 @@ void encoder_close(Encoder *encoder);
 PyObject *encode_record(Encoder *encoder, PyObject *record);
 PyObject *py_encode(PyObject *, PyObject *);
 
-/* gather.c, batch.c */
+/* queue.c */
+#define QUEUE_DEPTH 64
+typedef unsigned long Queue; /* 0 where there is none */
+
+typedef struct {
+    uint8_t *into;
+    int64_t offset, size, done;
+} Range;
+
+Queue queue_take(void);
+void queue_return(Queue queue);
+void queue_read(Queue *queue, int file, Range *ranges, int count); /* what it leaves undone is the caller's to read */
+
+/* gather.c, batch.c, ranges.c */
+PyObject *py_read(PyObject *, PyObject *);
+PyObject *py_scatter(PyObject *, PyObject *);
 PyObject *py_gather(PyObject *, PyObject *);
 PyObject *py_fill(PyObject *, PyObject *);
 

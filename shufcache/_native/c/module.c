@@ -21,7 +21,8 @@ static PyMethodDef functions[] = {
     {"encode", py_encode, METH_VARARGS, NULL},   {"fill", py_fill, METH_VARARGS, NULL},
     {"frame", py_frame, METH_VARARGS, NULL},     {"gather", py_gather, METH_VARARGS, NULL},
     {"locate", py_locate, METH_VARARGS, NULL},   {"parse", py_parse, METH_VARARGS, NULL},
-    {"permute", py_permute, METH_VARARGS, NULL}, {NULL, NULL, 0, NULL},
+    {"permute", py_permute, METH_VARARGS, NULL}, {"read", py_read, METH_VARARGS, NULL},
+    {"scatter", py_scatter, METH_VARARGS, NULL}, {NULL, NULL, 0, NULL},
 };
 
 static PyModuleDef definition = {

@@ -4,5 +4,19 @@ from shufcache._native.twin.decoding import compile, decode, fill, parse
 from shufcache._native.twin.encoding import encode, gather
 from shufcache._native.twin.frames import damaged, frame, locate
 from shufcache._native.twin.order import permute
+from shufcache._native.twin.ranges import read, scatter
 
-__all__ = ["compile", "damaged", "decode", "encode", "fill", "frame", "gather", "locate", "parse", "permute"]
+__all__ = [
+    "compile",
+    "damaged",
+    "decode",
+    "encode",
+    "fill",
+    "frame",
+    "gather",
+    "locate",
+    "parse",
+    "permute",
+    "read",
+    "scatter",
+]

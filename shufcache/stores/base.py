@@ -1,0 +1,109 @@
+"""What every store is: the parts of one build, and frames that are found by record number."""
+
+from bisect import bisect_right
+from collections.abc import Generator, Iterator, Sequence
+from itertools import accumulate
+from threading import Event
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shufcache._native import kernel
+from shufcache._native.types import BUFFER, LENGTH, OFFSET, PART, SEED, Buffers, Ints
+from shufcache.errors import CorruptCacheError
+from shufcache.manifest import Part
+from shufcache.stores import compression
+from shufcache.stores.costs import Costs, Device
+
+# The numbers of records that will be asked for together, and whether they may come in several pieces.
+Wanted = tuple[Ints, bool]
+
+# Record numbers, and where their bodies are. Whoever reads a body checks it, which the kernel does.
+Fetched = tuple[Ints, Buffers, Ints]
+
+
+class Reads(NamedTuple):
+    """Ranges of one file, and where the frames in them go. `_kernel.pyi` describes the tables."""
+
+    file: str
+    requests: Ints
+    moves: Ints
+    targets: Buffers
+
+
+class BaseStore:
+    device: Device
+
+    def __init__(self, parts: Sequence[Part]) -> None:
+        self.parts = tuple(parts)
+        self._firsts = list(accumulate((part.count for part in parts), initial=0))
+        self.count = self._firsts[-1]
+        self.size = sum(part.size for part in parts)
+        self.faults: dict[str, str] = {}  # by file: what is known to be wrong with it
+        rows = [(first, part.stride, part.salt) for first, part in zip(self._firsts, parts, strict=False)]
+        self.table = np.array(rows, np.int64).reshape(-1, 3)
+        self.costs = Costs(self.device)
+        compressed = [part.compression is not None for part in parts]
+        self._compressed = np.array(compressed) if any(compressed) else None
+
+    def where(self, name: str = "") -> str:
+        """The place of the store or of one of its files, quoted for a message."""
+        raise NotImplementedError
+
+    def fetch(self, numbers: int | Ints) -> tuple[Buffers, Ints]:
+        """Where these records' bodies are, with no thought of what is asked for next."""
+        raise NotImplementedError
+
+    def stream(self, wanted: Iterator[Wanted], budget: int | None) -> Generator[Fetched, None, None]:
+        """The same for records that are known ahead, which lets their reads be planned."""
+        raise NotImplementedError
+
+    def read(self, reads: Reads, scratch: NDArray[np.uint8], stopped: Event) -> None:
+        """Do some planned reads. Bytes that are not there are not moved, so their frames fail their checks."""
+        raise NotImplementedError
+
+    def should_stop_planning(self, numbers: Ints) -> bool:
+        """Whether these upcoming records can now be had faster without a plan."""
+        return False
+
+    def damaged(self, budget: int | None = None) -> Iterator[int]:
+        """The records whose frames fail their checks, found in the order of the files."""
+        raise NotImplementedError
+
+    def content(self, part: Part, name: str, start: int = 0) -> Iterator[memoryview]:
+        """One of a part's files in pieces, from an offset on."""
+        raise NotImplementedError
+
+    def is_intact(self) -> bool:
+        return not self.faults and next(self.damaged(), None) is None
+
+    def require_whole(self) -> None:
+        for name, fault in self.faults.items():
+            raise CorruptCacheError(
+                f"{self.where(name)} {fault}. Restore the cache from a copy, or rebuild with "
+                "adapt(force=True). load() still opens it, and verify() lists the records that are lost."
+            )
+
+    def expanded(self, buffers: Buffers, spans: Ints) -> tuple[Buffers, Ints]:
+        """From frames as they are stored to bodies."""
+        if self._compressed is None:
+            return buffers, spans
+        rows = np.flatnonzero(self._compressed[spans[:, PART]])
+        intact = rows[~kernel.damaged(buffers, spans[rows])]
+        views = {buffer: buffers[buffer].data for buffer in set(spans[intact, BUFFER].tolist())}
+        bodies = compression.expand(views[buffer][at : at + size] for buffer, at, size, *_ in spans[intact].tolist())
+        lengths = np.array([-1 if body is None else len(body) for body in bodies], np.int64)
+        sizes = np.maximum(lengths, 0)
+        spans[rows, LENGTH] = -1
+        spans[intact, BUFFER], spans[intact, SEED] = len(buffers), -1
+        spans[intact, OFFSET], spans[intact, LENGTH] = np.cumsum(sizes) - sizes, lengths
+        return (*buffers, np.frombuffer(b"".join(filter(None, bodies)), np.uint8)), spans
+
+    def damage(self, number: int, reason: object) -> CorruptCacheError:
+        part = self.parts[bisect_right(self._firsts, number) - 1]
+        faults = [f"{name} {self.faults[name]}" for name in part.files if name in self.faults]
+        return CorruptCacheError(
+            f"Record {number} in {self.where(part.data_file)} is damaged: {', '.join(faults) or reason}. "
+            "verify() lists the damaged records. Restore the cache from a copy, or rebuild with adapt(force=True)."
+        )

@@ -1,0 +1,226 @@
+"""Reading window after window on a thread of its own, ahead of the consumer and within the budget."""
+
+import os
+import sys
+import threading
+from collections import deque
+from collections.abc import Generator, Iterator
+from time import monotonic
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shufcache import disk
+from shufcache._native.types import Ints
+from shufcache.stores.base import BaseStore, Fetched, Wanted
+from shufcache.stores.budget import Share
+from shufcache.stores.costs import Load
+from shufcache.stores.planner import probing
+from shufcache.stores.planner.flights import THREAD_NAME, Flight, Flights
+from shufcache.stores.planner.segments import Geometry, Segment
+from shufcache.stores.planner.sizing import SEGMENTS, Sizing
+from shufcache.stores.planner.sweeps import Sweep
+
+_WINDOWS_AHEAD = 3
+_PROBED_BYTES = 32 << 20  # for a smaller store, measuring would cost more than it could save
+_WARMTH_SECONDS = 0.5
+_WARMTH_RECORDS = 256
+_SEGMENT_RECORDS = 1 << 20
+
+
+class _Window(NamedTuple):
+    segments: deque[Segment]
+    flight: Flight
+
+
+def planned(
+    store: BaseStore, wanted: Iterator[Wanted], budget: int | None, expand: bool = True
+) -> Generator[Fetched, None, list[Wanted]]:
+    """Gives bodies, or frames as they are stored. If the store stops the planning, returns the blocks left over."""
+    reading = _Reading(store, wanted, budget)
+    thread = threading.Thread(target=reading.run, name=THREAD_NAME, daemon=True)
+    thread.start()
+    try:
+        for segment in reading.segments():
+            for numbers, buffers, spans in segment.fetched():
+                yield numbers, *(store.expanded(buffers, spans) if expand else (buffers, spans))
+        return list(reading.untaken)
+    finally:
+        reading.share.release()
+        if reading.process == os.getpid() and not sys.is_finalizing():
+            reading.flights.stop()
+            if not threading.current_thread().name.startswith(THREAD_NAME):  # the collector can run anywhere
+                thread.join()
+
+
+class _Reading:
+    def __init__(self, store: BaseStore, wanted: Iterator[Wanted], budget: int | None) -> None:
+        self._store, self._wanted, self._geometry = store, wanted, Geometry(store)
+        self.share = Share(budget)
+        self._sizing = Sizing(store, self._geometry, self.share.size)
+        self.flights = Flights(store, self._sizing)
+        self.process = os.getpid()
+        self.untaken: deque[Wanted] = deque()  # blocks that are in no segment yet
+        self._spilled: deque[Segment] = deque()  # segments that the last window had no room for
+        self._ready: deque[_Window] = deque()  # windows whose reads have all been started
+        self._held = 0
+        self._spare: list[NDArray[np.uint8]] = []  # the frames of consumed segments, until the next window begins
+        self._recycling = False
+        self._ended = False
+        self._error: BaseException | None = None
+
+    # The consumer's side.
+
+    def segments(self) -> Iterator[Segment]:
+        changed = self.flights.changed
+        while True:
+            with changed:
+                changed.wait_for(lambda: self._ready or self._ended)
+            if not self._ready:
+                if self._error:
+                    raise self._error
+                return
+            segments, flight = self._ready[0]
+            self.flights.land(flight)
+            while segments:
+                yield segments[0]
+                if self.process != os.getpid():
+                    raise RuntimeError("This iterator was begun before the process forked. Call iter() again.")
+                with changed:
+                    self._spare += [segments[0].frames] * self._recycling
+                    self._held -= segments.popleft().footprint
+                    if not segments:
+                        self._ready.popleft()
+                    changed.notify_all()
+
+    # The planner's side.
+
+    def run(self) -> None:
+        try:
+            self._read_windows()
+        except BaseException as error:
+            self._error = error
+        finally:
+            with self.flights.changed:
+                self._ended = True
+                self.flights.changed.notify_all()
+            self.flights.close()
+
+    def _read_windows(self) -> None:
+        warmth_due = monotonic() + _WARMTH_SECONDS
+        while True:
+            with self.flights.changed:
+                self.flights.changed.wait_for(lambda: len(self._ready) < _WINDOWS_AHEAD or self._is_stopped)
+            if self._is_stopped or not self._has_more():
+                return
+            if monotonic() >= warmth_due and not self._spilled:
+                if self._store.should_stop_planning(self._upcoming()):
+                    return
+                warmth_due = monotonic() + _WARMTH_SECONDS
+            self._sizing.share_out(self.share.size)
+            segments = self._next_window()
+            wanted_bytes = sum(segment.size or 0 for segment in segments)
+            flight, load = self._read_frames(segments)
+            del segments
+            if self._store.size > _PROBED_BYTES and not self._store.costs.are_current and self._has_more():
+                self.flights.land(flight)
+                probing.measure(self._store, self._sizing, self.flights)
+            self._sizing.resize(load, wanted_bytes)
+
+    @property
+    def _is_stopped(self) -> bool:
+        return self.flights.stopped.is_set()
+
+    def _claim(self, size: int) -> None:
+        """Wait for room. With nothing left for the consumer to free, one large block goes ahead all the same."""
+        with self.flights.changed:
+            while self._held + size > self._sizing.room and self._ready and not self._is_stopped:
+                self.flights.changed.wait()
+            self._held += size
+
+    def _has_more(self) -> bool:
+        return bool(self._spilled or self.untaken) or self._look_further()
+
+    def _look_further(self) -> bool:
+        block = next(self._wanted, None)
+        if block is not None:
+            self.untaken.append(block)
+        return block is not None
+
+    def _upcoming(self) -> Ints:
+        while sum(len(numbers) for numbers, _ in self.untaken) < _WARMTH_RECORDS and self._look_further():
+            pass
+        return np.concatenate([numbers for numbers, _ in self.untaken])[:_WARMTH_RECORDS]
+
+    def _next_window(self) -> list[Segment]:
+        """Take blocks by the average size of a record, then keep as many as the index shows to fit."""
+        sizing, fresh = self._sizing, []
+        records = sizing.records - sum(map(len, self._spilled))
+        room = sizing.window_bytes - sum(segment.footprint for segment in self._spilled)
+        while records > 0 and room > 0 and not self._is_stopped:
+            if not (blocks := self._take(min(records, _SEGMENT_RECORDS), min(room, sizing.window_bytes // SEGMENTS))):
+                break
+            self._claim(sum(map(self._geometry.overhead, blocks)))
+            fresh.append(segment := Segment(self._geometry, blocks))
+            records, room = records - len(segment), room - segment.footprint
+        if fresh and self._geometry.index_size:
+            self._read_index(fresh)
+        for segment in fresh:
+            segment.measure()
+            pieces = list(segment.pieces(2 * sizing.window_bytes // SEGMENTS))
+            self._claim(sum(piece.overhead for piece in pieces) - segment.overhead)
+            self._spilled += pieces
+        window = [self._spilled.popleft()] if self._spilled else []
+        room = sizing.room - sum(segment.footprint for segment in window) - sum(s.overhead for s in self._spilled)
+        while self._spilled and (room := room - (self._spilled[0].size or 0)) >= 0:
+            window.append(self._spilled.popleft())
+        return window
+
+    def _take(self, records: int, room: float) -> list[Wanted]:
+        blocks = []
+        while records > 0 and room > 0 and (self.untaken or self._look_further()):
+            blocks.append(block := self.untaken.popleft())
+            records -= len(block[0])
+            room -= self._geometry.overhead(block) + len(block[0]) * self._geometry.record_size
+        return blocks
+
+    def _read_index(self, segments: list[Segment]) -> None:
+        files = [part.index_file for part in self._store.parts]
+        sweep = Sweep(self._store, self._sizing.limits, files, tuple(segment.index for segment in segments))
+        flight = Flight()
+        for reads in sweep.reads(segments, Segment.entry_places):
+            self.flights.start(flight, reads)
+        self.flights.land(flight)
+
+    def _read_frames(self, segments: list[Segment]) -> tuple[Flight, Load]:
+        """A small window gets its memory at once. A large one gets it as it fills, and as the last one empties."""
+        at_once = self._sizing.records <= self._sizing.steady
+        if at_once:
+            self._claim(sum(segment.size or 0 for segment in segments))
+        with self.flights.changed:
+            spare, self._spare, self._recycling = self._spare, [], at_once
+        for segment in segments:
+            size = segment.size or 0
+            segment.frames = _recycled(spare, size) if at_once else disk.lazy_bytes(size)
+        del spare
+        files = [part.data_file for part in self._store.parts]
+        sweep = Sweep(self._store, self._sizing.limits, files, tuple(segment.frames for segment in segments))
+        flight = Flight()
+        for reads in sweep.reads(segments, Segment.frame_places) if segments else ():
+            if not at_once:
+                self._claim(int(reads.moves[:, 1].sum()))
+            self.flights.start(flight, reads)
+        with self.flights.changed:
+            self._ready.append(_Window(deque(segments), flight))
+            self.flights.changed.notify_all()
+        return flight, sweep.load
+
+
+def _recycled(spare: list[NDArray[np.uint8]], size: int) -> NDArray[np.uint8]:
+    """New memory costs more than the copy into it. Old bytes are harmless: a frame only passes its own check."""
+    room = size + size // 16
+    for number, frames in enumerate(spare):
+        if size <= len(frames) <= room + size // 16:
+            return spare.pop(number)
+    return disk.lazy_bytes(room, huge_pages=True)

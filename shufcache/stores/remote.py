@@ -1,0 +1,94 @@
+"""Reading the parts of a build from object storage or a web server. Every read is planned."""
+
+from collections import deque
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from itertools import islice
+from threading import Event
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shufcache._native import kernel
+from shufcache._native.types import Buffers, Ints
+from shufcache.bucket import CONNECTIONS, Bucket
+from shufcache.errors import CacheChangedError
+from shufcache.manifest import Part
+from shufcache.stores.base import BaseStore, Fetched, Reads, Wanted
+from shufcache.stores.costs import Device
+from shufcache.stores.planner import planned
+
+_SCAN_RECORDS = 1 << 12
+_PIECE_BYTES, _PIECES_AHEAD = 4 << 20, 8
+
+
+class RemoteStore(BaseStore):
+    """Nothing is known of the files until they are read, so `faults` fills up on the way."""
+
+    device = Device(
+        threads=CONNECTIONS,
+        requests_per_call=1,
+        largest_request=4 << 20,
+        flight_share=1 / 8,
+        copies=2,
+        jump_seconds=2e-3,
+        byte_seconds=1e-8,
+    )
+
+    def __init__(self, bucket: Bucket, parts: Sequence[Part]) -> None:
+        super().__init__(parts)
+        self._bucket = bucket
+        self._sizes = {name: size for part in parts for name, size in part.files.items()}
+
+    def where(self, name: str = "") -> str:
+        return self._bucket.where(name)
+
+    def fetch(self, numbers: int | Ints) -> tuple[Buffers, Ints]:
+        with closing(self.stream(iter([(np.atleast_1d(numbers), False)]), None)) as fetched:
+            return next(fetched)[1:]
+
+    def stream(self, wanted: Iterator[Wanted], budget: int | None) -> Generator[Fetched, None, None]:
+        yield from planned(self, wanted, budget)
+
+    def read(self, reads: Reads, scratch: NDArray[np.uint8], stopped: Event) -> None:
+        [[offset, size, _]] = reads.requests.tolist()
+        data = self._get(reads.file, offset, size, stopped)
+        kernel.scatter(np.frombuffer(data, np.uint8), offset, reads.moves, reads.targets)
+
+    def _get(self, name: str, offset: int, size: int, stopped: Event) -> bytes:
+        if self.faults.get(name) == "is missing":
+            return b""
+        try:
+            data = self._bucket.get(name, offset, size, stopped)
+        except FileNotFoundError:
+            data = None
+        if data is None and not ((latest := self._bucket.read()) and name in latest.files):
+            raise CacheChangedError(
+                f"The cache {self._bucket} was {'replaced' if latest else 'removed'} while it was being read. "
+                "Open it again with load()."
+            )
+        if data is None or len(data) < size:
+            self.faults[name] = "is missing" if data is None else f"has fewer than its {self._sizes[name]:,} bytes"
+        return data or b""
+
+    def damaged(self, budget: int | None = None) -> Iterator[int]:
+        starts = range(0, self.count, _SCAN_RECORDS)
+        wanted = ((np.arange(start, min(start + _SCAN_RECORDS, self.count)), True) for start in starts)
+        for numbers, buffers, spans in planned(self, wanted, budget, expand=False):
+            yield from numbers[kernel.damaged(buffers, spans)].tolist()
+
+    def content(self, part: Part, name: str, start: int = 0) -> Iterator[memoryview]:
+        size, stopped = part.files[name], Event()
+        with ThreadPoolExecutor(_PIECES_AHEAD, "shufcache-download") as pool:
+            offsets = range(start, size, _PIECE_BYTES)
+            replies = (pool.submit(self._get, name, at, min(_PIECE_BYTES, size - at), stopped) for at in offsets)
+            try:
+                pending = deque(islice(replies, _PIECES_AHEAD))
+                while pending:
+                    data = pending.popleft().result()
+                    self.require_whole()
+                    pending.extend(islice(replies, 1))
+                    yield memoryview(data)
+            finally:
+                stopped.set()
