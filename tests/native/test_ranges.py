@@ -1,0 +1,71 @@
+"""Reading and scattering ranges, on whichever kernel is running."""
+
+import os
+import random
+
+import numpy as np
+import pytest
+
+from shufcache._native import NATIVE, kernel
+
+CONTENT = random.Random(0).randbytes(10_000)
+
+
+def table(rows, width):
+    return np.array(rows, np.int64).reshape(-1, width)
+
+
+@pytest.fixture
+def file(tmp_path):
+    (tmp_path / "file").write_bytes(CONTENT)
+    with (tmp_path / "file").open("rb") as opened:
+        yield opened.fileno()
+
+
+@pytest.mark.parametrize("alignment", [1, 512, 4096])
+def test_each_move_that_the_file_holds_is_made_and_nothing_else_is_written(file, alignment):
+    rng = random.Random(alignment)
+    for _ in range(200):
+        requests, moves, expected = [], [], b""
+        for _ in range(rng.randrange(4)):
+            offset, size, count = rng.randrange(12_000), rng.randrange(1, 3000), rng.randrange(3)
+            requests.append((offset, size, count))
+            for _ in range(count):
+                start, stop = sorted(offset + rng.randrange(size + 1) for _ in range(2))
+                moves.append((start, stop - start, 0, len(expected)))
+                expected += CONTENT[start:stop] if stop <= len(CONTENT) else bytes(stop - start)
+        target, scratch = np.zeros(len(expected), np.uint8), np.ones(3000 + 2 * alignment, np.uint8)
+        kernel.read(file, alignment, table(requests, 3), table(moves, 4), (target,), scratch)
+        assert target.tobytes() == expected
+
+
+def test_a_move_that_the_source_does_not_hold_whole_is_left_out():
+    target, moves = np.zeros(6, np.uint8), [(99, 2, 0, 0), (101, 2, 0, 2), (102, 2, 0, 4), (1 << 62, 2, 0, 0)]
+    kernel.scatter(np.array([7, 8, 9], np.uint8), 100, table(moves, 4), (target,))
+    assert target.tolist() == [0, 0, 8, 9, 0, 0]
+
+
+def test_a_failed_read_raises(tmp_path):
+    file = os.open(tmp_path / "file", os.O_WRONLY | os.O_CREAT)
+    with pytest.raises(OSError, match="Bad file"):
+        kernel.read(file, 1, table([0, 1, 0], 3), table([], 4), (), np.zeros(9, np.uint8))
+    os.close(file)
+
+
+@pytest.mark.skipif(not NATIVE, reason="only C can overrun a buffer")
+@pytest.mark.parametrize(
+    ("request_", "move"),
+    [
+        ((0, 8, 1), (0, 5, 0, 0)),
+        ((0, 8, 1), (0, 4, 0, 1)),
+        ((0, 8, 1), (0, 4, 0, -1)),
+        ((0, 8, 1), (0, -4, 0, 0)),
+        ((0, 8, 1), (0, 4, 1, 0)),
+        ((0, 8, 2), (0, 4, 0, 0)),
+        ((0, 99, 1), (0, 4, 0, 0)),
+        ((-1, 8, 1), (0, 4, 0, 0)),
+    ],
+)
+def test_a_table_that_does_not_fit_its_buffers_is_refused(file, request_, move):
+    with pytest.raises((ValueError, OSError)):
+        kernel.read(file, 1, table(request_, 3), table(move, 4), (np.zeros(4, np.uint8),), np.zeros(16, np.uint8))
