@@ -5,7 +5,7 @@ import os
 import random
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
@@ -16,13 +16,10 @@ from unittest import mock
 
 import shufcache as sc
 from benchmarks import report
-from benchmarks.harness import log, options, seconds
-from benchmarks.report import Verdict, rounded
+from benchmarks.harness import evict, log, options, seconds
+from benchmarks.report import Findings, Verdict, rounded
 from benchmarks.workloads import WORKLOADS, Source
 from shufcache.adapt import writing
-
-Row = tuple[str, str]
-Findings = Iterator[Row | Verdict]
 
 
 class Bench:
@@ -120,12 +117,6 @@ def _read_files(folder: Path) -> None:
             deque(iter(partial(file.readinto, bytearray(1 << 20)), 0), maxlen=0)
 
 
-def _evict(folder: Path) -> None:
-    for path in folder.iterdir():
-        with path.open("rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
 def _verify(folder: Path) -> None:
     with sc.load(folder) as data:
         if data.verify():
@@ -134,7 +125,7 @@ def _verify(folder: Path) -> None:
 
 def verifying(bench: Bench) -> Findings:
     def speed(read: Callable[[Path], None], folder: Path, cold: bool) -> float:
-        (_evict if cold else _read_files)(folder)
+        (evict if cold else _read_files)(folder)
         return sum(path.stat().st_size for path in folder.iterdir()) / seconds(partial(read, folder)) / 1e6
 
     for name in ("tabular", "image"):

@@ -88,6 +88,13 @@ def sync_tree(folder: Path) -> None:
             os.close(descriptor)
 
 
+def evict(folder: Path) -> None:
+    """Drop the synced files under `folder` from the page cache, as far as no process has them mapped."""
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def tree_size(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 

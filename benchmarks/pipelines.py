@@ -18,10 +18,8 @@ from benchmarks.checks import check_batches
 from benchmarks.harness import Child, keep_freed_memory, log, options, rate, seconds
 from benchmarks.peers import PEERS
 from benchmarks.peers.base import loads
-from benchmarks.report import Verdict, rounded
+from benchmarks.report import Findings, Verdict, rounded
 from benchmarks.workloads import BATCH_SIZE, WORKLOADS, Batch, Record, Source
-
-Findings = Iterator[tuple[str, str] | Verdict]
 
 GRAIN_SETTINGS = [(0, 0), (2, 0), (16, 0), (0, 2)]  # threads and processes
 

@@ -2,7 +2,7 @@
 
 import os
 import platform
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -30,6 +30,9 @@ class Verdict:
     @property
     def met(self) -> bool:
         return self.ratio <= self.bound if self.at_most else self.ratio >= self.bound
+
+
+Findings = Iterator[tuple[str, str] | Verdict]
 
 
 def targets(verdicts: Sequence[Verdict]) -> str:

@@ -1,6 +1,7 @@
 """ArrayRecord with pickled records, set up as its performance guide advises for random access."""
 
 from collections.abc import Iterable
+from threading import local
 
 from array_record.python.array_record_module import ArrayRecordReader, ArrayRecordWriter
 
@@ -19,7 +20,10 @@ class ArrayRecord(Store):
         writer.close()
 
     def open(self) -> None:
-        self.reader = ArrayRecordReader(
+        self.reader, self._own = self._new_reader(), local()
+
+    def _new_reader(self) -> ArrayRecordReader:
+        return ArrayRecordReader(
             str(self.folder / FILE),
             "readahead_buffer_size:0,max_parallelism:0",  # reading ahead helps only in file order
             file_reader_buffer_size=32768,  # as in the library's own data source
@@ -29,4 +33,6 @@ class ArrayRecord(Store):
         return loads(self.reader.read([index])[0])
 
     def take(self, indices: list[int]) -> Iterable[Record]:
-        return map(loads, self.reader.read(indices))
+        if not hasattr(self._own, "reader"):  # a reader serves one thread
+            self._own.reader = self._new_reader()
+        return map(loads, self._own.reader.read(indices))

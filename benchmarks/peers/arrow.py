@@ -42,10 +42,9 @@ class ArrowStore(Store):
         xs, ys = self._columns(indices)
         return ({"x": x, "y": y} for x, y in zip(xs, ys.tolist(), strict=True))
 
-    def batches(self) -> Iterator[Batch]:
-        for indices in self.order():
-            x, y = self._columns(indices.tolist())
-            yield {"x": pad(x) if self.source.workload.padded else x, "y": y}
+    def batch(self, indices: np.ndarray) -> Batch:
+        x, y = self._columns(indices.tolist())
+        return {"x": pad(x) if self.source.workload.padded else x, "y": y}
 
     def _to_arrow(self, rows: list[Any]) -> pa.Array:
         kind = self.schema.field("x").type

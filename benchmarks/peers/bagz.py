@@ -21,13 +21,15 @@ class Bagz(Store):
             limits_storage=bagz.LimitsStorage.IN_MEMORY,  # saves a read for each record
             max_parallelism=1,  # the default's many threads cost far more than reads from the page cache
         )
+        if self.cold:  # threads now keep the disk busy
+            options.max_parallelism = bagz.Reader.Options().max_parallelism
         self.reader = bagz.Reader(str(self.folder / FILE), options)
 
     def at(self, index: int) -> Record:
         return loads(self.reader[index])
 
     def take(self, indices: list[int]) -> Iterable[Record]:
-        if isinstance(self.source.sample, bytes):
+        if isinstance(self.source.sample, bytes) and not self.cold:
             # Large records are faster singly: each is unpickled while it is still in the CPU's cache.
             return super().take(indices)
         return map(loads, self.reader.read_indices(indices))

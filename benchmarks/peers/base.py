@@ -31,9 +31,10 @@ class Store(ABC):
     reads: tuple[str, ...] = ("batches", "records", "at")  # those that it can be timed on
     whole_epochs = False  # set where part of an epoch says nothing about the cost of the whole
 
-    def __init__(self, folder: Path, source: Source) -> None:
+    def __init__(self, folder: Path, source: Source, cold: bool = False) -> None:
         self.folder = folder
         self.source = source
+        self.cold = cold  # whether to set it up for data that is not in memory, and for reads from several threads
         self._rng = np.random.default_rng(0)
 
     @abstractmethod
@@ -66,5 +67,7 @@ class Store(ABC):
 
     def batches(self) -> Iterator[Batch]:
         """The next shuffled epoch, collated."""
-        for indices in self.order():
-            yield self.source.workload.collate(list(self.take(indices.tolist())))
+        return map(self.batch, self.order())
+
+    def batch(self, indices: np.ndarray) -> Batch:
+        return self.source.workload.collate(list(self.take(indices.tolist())))

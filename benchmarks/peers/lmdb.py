@@ -23,7 +23,7 @@ class LmdbPickle(Store):
 
     def open(self) -> None:
         # Nothing writes any more, so no lock is needed, and one transaction serves every read.
-        self.env = lmdb.open(str(self.folder), readonly=True, lock=False)
+        self.env = lmdb.open(str(self.folder), readonly=True, lock=False, readahead=not self.cold)
         # With buffers, pickle reads straight from the map.
         self.txn = self.env.begin(buffers=True)
         self.cursor = self.txn.cursor()
@@ -32,4 +32,7 @@ class LmdbPickle(Store):
         return loads(self.txn.get(key(index)))
 
     def take(self, indices: list[int]) -> Iterable[Record]:
+        if self.cold:
+            with self.env.begin(buffers=True) as txn:
+                return [loads(txn.get(key(index))) for index in indices]
         return (loads(value) for _, value in self.cursor.getmulti(list(map(key, indices))))

@@ -1,0 +1,146 @@
+"""A cold disk: each store holds over eight times what a memory cgroup allows, page cache included."""
+
+import json
+import os
+import subprocess
+import time
+from argparse import Namespace
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from statistics import median
+from tempfile import TemporaryDirectory
+
+import numpy as np
+
+from benchmarks import workloads
+from benchmarks.checks import check_batches
+from benchmarks.cold import epochs
+from benchmarks.harness import Child, evict, keep_freed_memory, sync_tree, tree_size
+from benchmarks.peers import PEERS
+from benchmarks.report import Findings, Verdict, rounded
+from benchmarks.workloads import BATCH_SIZE, Source
+
+WORKLOADS = ("tabular", "image", "blob")
+RIVALS = ("lmdb", "bagz", "arrayrecord", "lance", "datasets")
+LIMIT, BUDGET, DATA = 256 * 10**6, 160 * 10**6, 2100 * 10**6
+PEER_SECONDS, PEER_THREADS, DEFAULT_SECONDS = 4, (1, 16), 15
+
+
+@contextmanager
+def _cgroup() -> Iterator[Path]:
+    """A memory cgroup beneath this process's own."""
+    groups = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
+    mount, limit = ("memory", "memory.limit_in_bytes") if "memory" in groups else ("", "memory.max")
+    path = Path("/sys/fs/cgroup", mount, groups[mount].lstrip("/"), f"shufcache-{os.getpid()}")
+    try:
+        path.mkdir()
+        try:
+            (path / limit).write_text(str(LIMIT))
+            yield path
+        finally:
+            path.rmdir()
+    except PermissionError as error:
+        raise SystemExit(f"The disk section needs the right to make a memory cgroup: {error}") from None
+
+
+def _join(group: Path) -> None:
+    """What the process holds already, such as its imports, is not counted."""
+    (group / "cgroup.procs").write_text(str(os.getpid()))
+
+
+def _fio(folder: Path, *flags: str) -> dict[str, float]:
+    file = max(folder.iterdir(), key=lambda path: path.stat().st_size)
+    command = ["fio", "--name=limit", f"--filename={file}", "--readonly", "--direct=1", "--ioengine=libaio"]
+    command += ["--time_based", "--runtime=3", "--output-format=json", *flags]
+    return json.loads(subprocess.run(command, check=True, capture_output=True).stdout)["jobs"][0]["read"]
+
+
+def _source(workload: str, count: int) -> Source:
+    return Source(replace(workloads.WORKLOADS[workload], count=count))
+
+
+def _write(peer: str, workload: str, folder: Path, size: float) -> int:
+    """Store as many records as take `size` bytes in this store, and return their number."""
+    sample = _source(workload, max(512, workloads.WORKLOADS[workload].count // 20))
+    with TemporaryDirectory(dir=folder.parent) as trial:
+        PEERS[peer].load()(Path(trial), sample).write()
+        count = max(512, round(len(sample) * size / tree_size(Path(trial))))
+    PEERS[peer].load()(folder, _source(workload, count)).write()
+    sync_tree(folder)
+    return count
+
+
+def _peer_rate(peer: str, workload: str, count: int, folder: Path, threads: int, group: Path, seconds: float) -> float:
+    store = PEERS[peer].load()(folder, _source(workload, count), cold=True)
+    store.open()
+    order = iter(list(store.order()))
+    check_batches([store.batch(next(order))], store.source, BATCH_SIZE)
+    keep_freed_memory()
+    evict(folder)
+    _join(group)
+    start = time.perf_counter()
+
+    def read(_: int) -> int:
+        done = 0
+        while time.perf_counter() - start < seconds and (indices := next(order, None)) is not None:
+            done += len(store.batch(indices)["y"])
+        return done
+
+    with ThreadPoolExecutor(threads) as pool:
+        return sum(pool.map(read, range(threads))) / (time.perf_counter() - start)
+
+
+def _peer(peer: str, workload: str, parent: Path, args: Namespace) -> float:
+    with TemporaryDirectory(dir=parent) as path:
+        with Child() as child:
+            count = child.run(_write, peer, workload, Path(path), DATA * args.scale)
+        rates = []
+        # Sixteen batches of blobs do not fit in the cgroup.
+        for threads in (1, 2) if workload == "blob" else PEER_THREADS:
+            evict(Path(path))
+            with _cgroup() as group, Child() as child:
+                rates.append(child.run(_peer_rate, peer, workload, count, Path(path), threads, group, PEER_SECONDS))
+        return max(rates)
+
+
+def _ours(folder: Path, budget: int | None, limit: float = np.inf) -> epochs.Epoch:
+    evict(folder)
+    with _cgroup() as group, Child() as child:
+        child.run(_join, group)  # before shufcache is imported
+        child.run(keep_freed_memory)
+        return child.run(epochs.run, folder, budget, None, limit)
+
+
+def measure(parent: Path, args: Namespace) -> Findings:
+    for workload in args.workloads:
+        with TemporaryDirectory(dir=parent) as path:
+            folder, runs, iops, bandwidths = Path(path), [], [], []
+            with Child() as child:
+                count = child.run(_write, "shufcache", workload, folder, DATA * args.scale)
+            for _ in range(args.rounds):
+                iops.append(_fio(folder, "--rw=randread", "--bs=4k", "--iodepth=128")["iops"])
+                runs.append(_ours(folder, BUDGET))
+                bandwidths.append(_fio(folder, "--rw=read", "--bs=1m", "--iodepth=16")["bw_bytes"])
+            modest, size = _ours(folder, None, DEFAULT_SECONDS), tree_size(folder) / count
+        epoch, device = sorted(runs, key=lambda run: run.rate)[len(runs) // 2], (median(iops), median(bandwidths))
+        yield (
+            f"{workload}: fio's random 4 KiB reads a second, and MB/s in sequence",
+            f"{rounded(device[0])}, {rounded(device[1] / 1e6)}",
+        )
+        yield (
+            f"{workload}: records a second, and with the default budget",
+            f"{rounded(epoch.rate)}, {rounded(modest.rate)}",
+        )
+        yield f"{workload}: {epochs.MODEL}", epoch.beside_model()
+        peers = {PEERS[peer].label: _peer(peer, workload, parent, args) for peer in args.peers}
+        yield from ((f"{workload}: {label}, records a second", rounded(rate)) for label, rate in peers.items())
+        what, best = f"cold, {workload}", max(peers, key=peers.__getitem__, default=None)
+        if workload == "blob":
+            yield Verdict(what, "sequential bandwidth", epoch.rate * size / device[1], 0.85)
+            continue
+        yield Verdict(what, "random reads a second", epoch.rate / device[0], 4 if workload == "tabular" else 0.7)
+        if best:
+            yield Verdict(what, best, epoch.rate / peers[best], 5 if workload == "tabular" else 2)
