@@ -44,8 +44,8 @@ class Folder:
             raise ValueError("A cache's path names a local folder, which '' does not.")
         if scheme := re.match(r"\w{2,}:(?=/)", text):  # a Path turns a URL's two slashes into one
             raise ValueError(
-                f"Here a cache's path is a local folder, not a URL ({scheme[0]}//...). Build in a folder and upload it with "
-                "copy_to(url). load() and copy_to() take a URL as a str."
+                f"Here a cache's path is a local folder, not a URL ({scheme[0]}//...). Build in a folder and "
+                "upload it with copy_to(url). load() and copy_to() take a URL as a str."
             )
         self.path = Path(text).expanduser().absolute()
 
