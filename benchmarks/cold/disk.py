@@ -1,13 +1,10 @@
 """A cold disk: each store holds over eight times what a memory cgroup allows, page cache included."""
 
 import json
-import os
 import subprocess
 import time
 from argparse import Namespace
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
@@ -17,7 +14,7 @@ import numpy as np
 
 from benchmarks import workloads
 from benchmarks.checks import check_batches
-from benchmarks.cold import epochs
+from benchmarks.cold import cgroup, epochs
 from benchmarks.harness import Child, evict, keep_freed_memory, sync_tree, tree_size
 from benchmarks.peers import PEERS
 from benchmarks.report import Findings, Verdict, rounded
@@ -25,30 +22,8 @@ from benchmarks.workloads import BATCH_SIZE, Source
 
 WORKLOADS = ("tabular", "image", "blob")
 RIVALS = ("lmdb", "bagz", "arrayrecord", "lance", "datasets")
-LIMIT, BUDGET, DATA = 256 * 10**6, 160 * 10**6, 2100 * 10**6
+LIMIT, BUDGET, DATA = 256 * 10**6, 160 * 10**6, 2200 * 10**6
 PEER_SECONDS, PEER_THREADS, DEFAULT_SECONDS = 4, (1, 16), 15
-
-
-@contextmanager
-def _cgroup() -> Iterator[Path]:
-    """A memory cgroup beneath this process's own."""
-    groups = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
-    mount, limit = ("memory", "memory.limit_in_bytes") if "memory" in groups else ("", "memory.max")
-    path = Path("/sys/fs/cgroup", mount, groups[mount].lstrip("/"), f"shufcache-{os.getpid()}")
-    try:
-        path.mkdir()
-        try:
-            (path / limit).write_text(str(LIMIT))
-            yield path
-        finally:
-            path.rmdir()
-    except PermissionError as error:
-        raise SystemExit(f"The disk section needs the right to make a memory cgroup: {error}") from None
-
-
-def _join(group: Path) -> None:
-    """What the process holds already, such as its imports, is not counted."""
-    (group / "cgroup.procs").write_text(str(os.getpid()))
 
 
 def _fio(folder: Path, *flags: str) -> dict[str, float]:
@@ -80,7 +55,7 @@ def _peer_rate(peer: str, workload: str, count: int, folder: Path, threads: int,
     check_batches([store.batch(next(order))], store.source, BATCH_SIZE)
     keep_freed_memory()
     evict(folder)
-    _join(group)
+    cgroup.join(group)
     start = time.perf_counter()
 
     def read(_: int) -> int:
@@ -101,15 +76,15 @@ def _peer(peer: str, workload: str, parent: Path, args: Namespace) -> float:
         # Sixteen batches of blobs do not fit in the cgroup.
         for threads in (1, 2) if workload == "blob" else PEER_THREADS:
             evict(Path(path))
-            with _cgroup() as group, Child() as child:
+            with cgroup.limited(LIMIT) as group, Child() as child:
                 rates.append(child.run(_peer_rate, peer, workload, count, Path(path), threads, group, PEER_SECONDS))
         return max(rates)
 
 
 def _ours(folder: Path, budget: int | None, limit: float = np.inf) -> epochs.Epoch:
     evict(folder)
-    with _cgroup() as group, Child() as child:
-        child.run(_join, group)  # before shufcache is imported
+    with cgroup.limited(LIMIT) as group, Child() as child:
+        child.run(cgroup.join, group)  # before shufcache is imported
         child.run(keep_freed_memory)
         return child.run(epochs.run, folder, budget, None, limit)
 
