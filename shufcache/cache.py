@@ -80,7 +80,7 @@ class Cache(Dataset):
         return super().__getstate__() | {"_recipe": None, "_all_stored": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _all_stored=weakref.WeakSet([state["_stored"]]))
+        super().__setstate__(state | {"_all_stored": weakref.WeakSet([state["_stored"]])})
 
     def adapt(self, *, force: bool = False, progress: bool | None = None) -> Self:
         """Store the source, unless a complete and current cache is there, or `force` asks for a new one.

@@ -2,7 +2,8 @@
 
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,18 @@ class Padding(NamedTuple):
     values: Any = 0
     shapes: Any = None
 
+    def checked(self) -> "Padding":
+        """Refuses what could suit no record. Whether the rest suits these records shows at the first batch."""
+        for value in _leaves(self.values):
+            if isinstance(value, list):
+                raise ValueError(
+                    f"The list {value!r} does not fit in padding_values. Give one value, or a dict or a tuple that is "
+                    "nested like the record."
+                )
+        for shape in _leaves(self.shapes):
+            _sizes(shape)
+        return self
+
     def split(self, keys: Sequence[Any], field: str) -> list["Padding"]:
         """The padding for each member of a dict, tuple or dataclass."""
         values = _split(self.values, keys, "padding_values", field)
@@ -25,12 +38,7 @@ class Padding(NamedTuple):
         """The shape of a batch whose rows need `largest`. Both start with the number of rows."""
         if self.shapes is None:
             return largest
-        try:
-            sizes = self.shapes if np.iterable(self.shapes) else [self.shapes]
-            asked = [-1 if size is None else operator.index(size) for size in sizes]
-        except TypeError:
-            raise ValueError(f"padded_shapes for {field} must be a list of sizes or None: {self.shapes!r}") from None
-        needed = largest[1:]
+        asked, needed = _sizes(self.shapes, f" for {field}"), largest[1:]
         if len(asked) != len(needed) or any(-1 != size < need for size, need in zip(asked, needed, strict=True)):
             raise ValueError(
                 f"{field} has shape {needed}, which does not fit padded_shapes {self.shapes!r}. "
@@ -60,6 +68,31 @@ class Padding(NamedTuple):
         return np.full(shape, filler, filler.dtype if filler.itemsize > dtype.itemsize else dtype)
 
 
+def _sizes(shape: Any, whose: str = "") -> list[int]:
+    """A size for each axis, with -1 for the batch's longest."""
+    with suppress(TypeError):
+        if not isinstance(shape, str | bytes | Set | Iterator):
+            given = shape if np.iterable(shape) else [shape]
+            sizes = [-1 if size is None else operator.index(size) for size in given]
+            if min(sizes, default=0) >= -1:
+                return sizes
+    raise ValueError(
+        f"A shape in padded_shapes{whose} must be a list of sizes, each 0 or more, or None for the batch's longest, "
+        f"not {shape!r}. For several fields, give a dict or a tuple that is nested like the record."
+    )
+
+
+def _unwrapped(given: Any) -> Any:
+    cls = type(given)
+    return {name: getattr(given, name) for name in kinds.field_names(cls)} if kinds.is_dataclass(cls) else given
+
+
+def _leaves(given: Any) -> list[Any]:
+    given = _unwrapped(given)
+    members = tuple(given.values()) if isinstance(given, Mapping) else given
+    return [leaf for member in members for leaf in _leaves(member)] if isinstance(members, tuple) else [given]
+
+
 def _converted(value: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
     # By name, since the dtypes of ml_dtypes have no kind of their own, and wrap around or turn to NaN in silence.
     is_real = "float" in dtype.name
@@ -80,8 +113,7 @@ def _special(number: Any) -> tuple[bool, bool]:
 
 
 def _split(given: Any, keys: Sequence[Any], argument: str, field: str) -> list[Any]:
-    if kinds.is_dataclass(type(given)):
-        given = {name: getattr(given, name) for name in kinds.field_names(type(given))}
+    given = _unwrapped(given)
     if isinstance(given, Mapping):
         if all(key in keys for key in given):
             return [given.get(key) for key in keys]

@@ -1,10 +1,13 @@
 """What every Stream holds: its operation, the call that made it, its inputs and the counts that it shares."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from shufcache.pipeline.epochs import Clock
 from shufcache.pipeline.ops import Op
 from shufcache.pipeline.steps import Step
+
+_PICKLED_DEPTH = 16
 
 
 class Pipeline:
@@ -14,6 +17,16 @@ class Pipeline:
         self._op, self._step, self._inputs = op, call, tuple(inputs)
         inherited = tuple(dict.fromkeys(clock for parent in inputs for clock in parent._clocks))
         self._clocks: tuple[Clock, ...] = tuple(clocks or inherited or [Clock()])
+        self._depth: int = max((parent._depth for parent in inputs), default=0) + 1
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Pickle recurses into inputs. In a long chain it is shown the earliest steps first, and so stays shallow."""
+        earlier = () if self._depth % _PICKLED_DEPTH else tuple(self._lineage())[:-1]
+        return {"earlier": earlier} | vars(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        del vars(self)["earlier"]
 
     def _lineage(self) -> Iterator["Pipeline"]:
         """Every step of the pipeline, each after its inputs."""

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import islice, pairwise, repeat
+from itertools import count, islice, pairwise, repeat
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from shufcache import kinds
 from shufcache._native.types import Ints
 from shufcache.collate import ROOT, collate
 from shufcache.padding import Padding
-from shufcache.pipeline.ops import Block, Blocks, Indexed, Length, Numbers, Op, When, ceil_div, each
+from shufcache.pipeline.ops import Block, Blocks, Branch, Indexed, Length, Numbers, Op, When, ceil_div, each
 from shufcache.pipeline.roots import refuse_misleading
 
 Collate = Callable[[list[Any]], Any]
@@ -62,7 +62,9 @@ class Batch(Indexed):
             return leaves[0].mixed_batches(leaves, self._routes(blocks, when), when, self.padding)
         if self.collate is None:
             return self.parent.batches(self._members(blocks), when, self.padding)
-        return (self.collate(records) for records in self.parent.lists(self._members(blocks), when))
+        blocks = Branch(blocks)
+        lists = self.parent.lists(self._members(blocks.fork()), when)
+        return (_collated(self.collate, records, at) for (at, _), records in zip(each(blocks), lists, strict=True))
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,10 +81,19 @@ class BatchStream(Op):
 
     def elements(self, when: When) -> Iterator[Any]:
         elements = self.parent.elements(when)
-        while records := list(islice(elements, self.size)):
-            if self.drop_remainder and len(records) < self.size:
+        for at in count():
+            records = list(islice(elements, self.size))
+            if len(records) < (self.size if self.drop_remainder else 1):
                 return
-            yield collate(records, self.padding) if self.collate is None else self.collate(records)
+            yield collate(records, self.padding) if self.collate is None else _collated(self.collate, records, at)
+
+
+def _collated(fn: Collate, records: list[Any], position: int) -> Any:
+    try:
+        return fn(records)
+    except Exception as error:
+        error.add_note(f"shufcache: raised by collate at batch {position}.")
+        raise
 
 
 def uncollate(batch: Any) -> list[Any]:

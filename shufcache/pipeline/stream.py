@@ -183,7 +183,7 @@ class Stream(Pipeline):
         size, drop = check.integer("size", size, 1), check.flag("drop_remainder", drop_remainder)
         defaults = {"padding_values": 0, "padded_shapes": None, "drop_remainder": False}
         given = {"padding_values": padding_values, "padded_shapes": padded_shapes, "drop_remainder": drop}
-        padding = Padding(padding_values, padded_shapes)
+        padding = Padding(padding_values, padded_shapes).checked()
         call = step("padded_batch", defaults, size=size, **given)
         return self._then(call, batching.Batch, batching.BatchStream, size, drop, padding, None)
 
@@ -402,7 +402,7 @@ class Dataset(Stream):
         return get(index % length)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_getter"}
+        return {name: value for name, value in super().__getstate__().items() if name != "_getter"}
 
     def split(self, fractions: Iterable[float], *, seed: int = 0) -> tuple["Dataset", ...]:
         """Random parts that share no record and never change. Each is shuffled as this one is, and counts on its own.

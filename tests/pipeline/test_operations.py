@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import pickle
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -74,6 +75,16 @@ def test_a_thousand_concatenations_do_not_nest():
     for number in range(1, 1000):
         whole = whole.concatenate(sc.from_sequence([number]))
     assert list(whole.shuffle()) == permutation(1000, 0, 0)
+    copied = pickle.loads(pickle.dumps(whole))
+    assert list(copied.shuffle()) == permutation(1000, 0, 1)
+    assert repr(copied) == repr(whole)
+
+
+@pytest.mark.parametrize("source", [TEN, STREAM])
+def test_an_error_in_collate_names_its_batch(source):
+    with pytest.raises(ZeroDivisionError) as caught:
+        list(source.batch(3, collate=lambda records: 1 / (records[0] - 6)))
+    assert caught.value.__notes__ == ["shufcache: raised by collate at batch 2."]
 
 
 class Pair(NamedTuple):
@@ -297,7 +308,10 @@ BAD_CALLS = {
         map(abs,workers=-1); map(abs,processes=True); map(abs,seed=-1); map(abs,on_error="ignore");
         split([0.5,0.4]); split([1.5,-0.5]); split([]); split([nan,1]); split([8,2]); sample([1]*9); sample([0]*10);
         sample([-1]+[1]*9); sample([nan]*10); sample([inf]*10); sample([1]*10,0); bucket_batch(abs);
-        bucket_batch(abs,0); bucket_batch(abs,max_tokens=0); bucket_batch(lambda n:-n,2)""",
+        bucket_batch(abs,0); bucket_batch(abs,max_tokens=0); bucket_batch(lambda n:-n,2);
+        padded_batch(2,padded_shapes="8"); padded_batch(2,padded_shapes=[-2]); padded_batch(2,padded_shapes=[[8],[]]);
+        padded_batch(2,padded_shapes={"x":([8.0],)}); padded_batch(2,padded_shapes=iter([8]));
+        padded_batch(2,padded_shapes={3,8}); padded_batch(2,padding_values={"x":[0,1]})""",
     TypeError: """
         batch(2.0); batch(True); batch(2,drop_remainder=1); batch(2,collate="list"); take(None); shuffle(2,seed=None);
         map(None); filter(1); flat_map(1); where(1); apply(1); zip([1]); concatenate([1]); split(0.8); select([0.0]);
