@@ -126,9 +126,9 @@ class Bucket:
             )
         return data
 
-    def read(self) -> Manifest | None:
+    def read(self, stopped: Event = _NEVER) -> Manifest | None:
         try:
-            return manifest.loads(self.get(MANIFEST), self.where(MANIFEST))
+            return manifest.loads(self.get(MANIFEST, stopped=stopped), self.where(MANIFEST))
         except FileNotFoundError:
             return None
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from shufcache._native import kernel
-from shufcache._native.types import Buffers, Ints
+from shufcache._native.types import PART, Buffers, Ints
 from shufcache.build import Build, Home, open_build
 from shufcache.codec.decoder import Decoder
 from shufcache.collate import collate
@@ -43,6 +43,11 @@ class Reader:
         buffers, spans = self.store.fetch(number)
         records = kernel.decode(self.decoder.plan, buffers, spans, 0)
         return records[0] if records else self._carefully(number, buffers, spans)
+
+    def decoded(self, number: int, buffers: Buffers, span: Ints) -> Any:
+        """`one` for a record that has been fetched."""
+        records = kernel.decode(self.decoder.plan, buffers, span, 0)
+        return records[0] if records else self._carefully(number, buffers, span)
 
     def _carefully(self, number: int, buffers: Buffers, span: Ints) -> Any:
         """A record that the kernel stopped at: one that carries its own layout, or one that cannot be read."""
@@ -150,14 +155,20 @@ def _joined_batches(
     firsts: dict[Stored, int], wanted: Iterator[Wanted], when: When, padding: Padding | None
 ) -> Iterator[Any]:
     leaves, starts = list(firsts), np.array(list(firsts.values()))
+    first_parts = np.cumsum([0, *(len(leaf.reader.part_tables) for leaf in leaves)])
     batcher = Decoder([table for leaf in leaves for table in leaf.reader.part_tables]).batcher(padding)
     store = JoinedStore([leaf.reader.store for leaf in leaves])
     budget = min((leaf.budget for leaf in leaves if leaf.budget), default=None)
     for numbers, buffers, spans in when.own(store.stream(wanted, budget)):
         if batcher is None or (batch := batcher(buffers, spans)) is None:
             owners = starts.searchsorted(numbers, "right") - 1
-            places = zip(owners.tolist(), (numbers - starts[owners]).tolist(), strict=True)
-            batch = collate([leaves[owner].reader.one(number) for owner, number in places], padding)
+            numbers = numbers - starts[owners]
+            spans[:, PART] -= first_parts[owners]
+            records = [
+                leaves[owner].reader.decoded(int(numbers[row]), buffers, spans[row : row + 1])
+                for row, owner in enumerate(owners.tolist())
+            ]
+            batch = collate(records, padding)
         yield batch
 
 

@@ -72,7 +72,7 @@ class _Handler(BaseHTTPRequestHandler):
             del self.headers["Range"]
             request = request._replace(range=None)
         if isinstance(fault, int):
-            code = "SlowDown" if fault in (429, 503) else "AccessDenied" if fault == 403 else "InternalError"
+            code = {403: "AccessDenied", 404: "NoSuchKey", 429: "SlowDown", 503: "SlowDown"}.get(fault, "InternalError")
             status, headers, content = fault, {}, f"<Error><Code>{code}</Code><Message>No</Message></Error>".encode()
         else:
             status, headers, content = self.server.answer(self, request, body)

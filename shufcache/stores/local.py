@@ -21,6 +21,8 @@ from shufcache.stores.mapped import MappedStore
 
 _SCAN_RECORDS = 1 << 14
 _PIECE_BYTES = 8 << 20
+# A rebuild has removed the file, or the process is out of descriptors or has given up its rights. The map still works.
+_CANNOT_OPEN = (errno.ENOENT, errno.EISDIR, errno.ENOTDIR, errno.EMFILE, errno.ENFILE, errno.EACCES)
 
 
 class Store(MappedStore):
@@ -64,13 +66,14 @@ class Store(MappedStore):
         try:
             with closing(disk.open_for_ranges(self.folder / reads.file, direct=bool(alignments))) as file:
                 kernel.read(file.fileno(), alignments[0] if alignments else 1, *reads[1:], scratch)
-        except (FileNotFoundError, IsADirectoryError):  # a rebuild has removed it, but the map still holds it
-            kernel.scatter(self.maps[reads.file], 0, reads.moves, reads.targets)
         except OSError as error:
-            if not alignments or error.errno != errno.EINVAL:
+            if error.errno in _CANNOT_OPEN:
+                kernel.scatter(self.maps[reads.file], 0, reads.moves, reads.targets)
+            elif alignments and error.errno == errno.EINVAL:
+                self._alignments = alignments[1:]  # the device's blocks are larger, or it takes no such reads at all
+                self.read(reads, scratch, stopped)
+            else:
                 raise OSError(error.errno, error.strerror, str(self.folder / reads.file)) from None
-            self._alignments = alignments[1:]  # the device's blocks are larger, or it takes no such reads at all
-            self.read(reads, scratch, stopped)
 
     def _scan(self) -> Iterator[tuple[Ints, Ints]]:
         for start in range(0, self.count, _SCAN_RECORDS):

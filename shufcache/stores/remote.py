@@ -63,7 +63,7 @@ class RemoteStore(BaseStore):
             data = self._bucket.get(name, offset, size, stopped)
         except FileNotFoundError:
             data = None
-        if data is None and not ((latest := self._bucket.read()) and name in latest.files):
+        if data is None and not ((latest := self._bucket.read(stopped)) and name in latest.files):
             raise CacheChangedError(
                 f"The cache {self._bucket} was {'replaced' if latest else 'removed'} while it was being read. "
                 "Open it again with load()."

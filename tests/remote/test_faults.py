@@ -12,7 +12,7 @@ import pytest
 import shufcache as sc
 from shufcache import bucket
 from tests import servers
-from tests.processes import wait_until
+from tests.processes import answer, started, wait_until
 from tests.remote.conftest import RECORDS, shuffled
 from tests.stores.test_planner import planner_threads
 
@@ -75,16 +75,50 @@ def test_a_refusal_is_not_retried(http):
     assert len(http.server.requests) == 1
 
 
-def test_leaving_a_loop_does_not_wait_for_a_stalled_server(site, monkeypatch):
+def stall(site, when):
+    """Never answer these requests. Returns a list of those that have come."""
+    stalled = []
+
+    def fault(request):
+        if when(request):
+            stalled.append(request)
+            site.server.stopped.wait()
+
+    site.server.fault = fault
+    return stalled
+
+
+def is_past_the_first_window(request):
+    return request.name.endswith(".flat") and request.range[1] > 400_000
+
+
+@pytest.mark.parametrize("on_manifest", [False, True])
+def test_leaving_a_loop_does_not_wait_for_a_stalled_server(site, monkeypatch, on_manifest):
     monkeypatch.setattr(bucket, "TIMEOUT_SECONDS", 3600)
     site.publish()
-    stalled, elements = [], iter(site.load(memory_budget="1MB").repeat())
+    elements = iter(site.load().unshuffled())
+    stalled = stall(site, lambda r: r.name == "manifest.json" if on_manifest else is_past_the_first_window(r))
+    if on_manifest:  # which is looked at when a part is missing
+        fault = site.server.fault
+        site.server.fault = lambda request: 404 if is_past_the_first_window(request) else fault(request)
     next(elements)
-    site.server.fault = lambda request: stalled.append(request) or site.server.stopped.wait() or None
-    for _ in range(3):
-        next(elements)
+    wait_until(lambda: stalled)
     elements.close()
-    assert planner_threads() == [] and not site.server.stopped.is_set()
+    assert planner_threads() == []
+
+
+def test_a_program_that_ends_in_the_middle_of_a_pass_does_not_wait_for_a_stalled_server(http):
+    http.publish()
+    stalled = stall(http, is_past_the_first_window)
+    code = """
+        sc.bucket.TIMEOUT_SECONDS = 3600
+        elements = iter(sc.load(sys.argv[1]).unshuffled())
+        print(next(elements)["y"])
+        sys.stdin.read()
+    """
+    with started(code, http.url) as process:
+        wait_until(lambda: stalled)
+        assert answer(process) == 0
 
 
 def test_a_server_that_ignores_range_is_named_before_a_part_is_fetched(http):

@@ -58,6 +58,14 @@ def test_remote_and_local_caches_mix_in_one_batch(site):
     assert_same(list(found), list(shuffled(others).concatenate(shuffled()).shuffle(seed=1).batch(64)))
 
 
+def test_a_mixed_batch_of_unlike_records_is_not_fetched_record_by_record(site):
+    unlike = [{"x": None if y % 3 else {"y": y}} for y in range(600)]
+    site.publish(unlike, compression="zstd")
+    found = sc.cache(unlike[:99]).adapt().concatenate(site.load()).shuffle(seed=1).batch(64)
+    assert_same(list(found), list(shuffled(unlike[:99]).concatenate(shuffled(unlike)).shuffle(seed=1).batch(64)))
+    assert len(site.server.requests) < 100
+
+
 def test_a_state_saved_on_a_local_cache_resumes_on_the_remote_one(site):
     site.publish()
     local, remote = iter(sc.load(site.folder)), iter(site.load())

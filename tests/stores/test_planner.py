@@ -329,3 +329,48 @@ def test_a_program_ends_in_the_middle_of_a_pass_and_a_fork_cannot_hang_on_one(tm
         print(os.waitstatus_to_exitcode(os.wait()[1]))
     """
     assert run(code, tmp_path) == 7
+
+
+def test_a_thread_goes_on_reading_after_the_main_thread_has_ended(tmp_path):
+    code = """
+        import threading
+        sc.stores.local.Store.is_warm = lambda *_: False
+        data = sc.cache(range(5000), sys.argv[1]).adapt()
+        threading.Thread(target=lambda: threading.main_thread().join() or print(len(set(data)))).start()
+    """
+    if (3, 12) <= sys.version_info < (3, 12, 3):
+        pytest.skip("this Python starts no thread by then")
+    assert run(code, tmp_path) == 5000
+
+
+def test_the_planner_imports_nothing_since_a_fork_could_come_in_the_middle(tmp_path):
+    sc.cache(records(3000, "ragged"), tmp_path).adapt()
+    code = """
+        sc.stores.local.Store.is_warm = lambda *_: False
+        sc.stores.planner.windows._PROBED_BYTES = 0
+        data = sc.load(sys.argv[1])
+        data[0]
+        before = set(sys.modules)
+        list(data)
+        print(json.dumps([data._stored.reader.store.costs.are_current, sorted(set(sys.modules) - before)]))
+    """
+    assert run(code, tmp_path) == [True, []]
+
+
+def test_a_pass_that_waits_keeps_one_thread_and_then_goes_on(tmp_path, cold, monkeypatch):
+    monkeypatch.setattr("shufcache.stores.planner.flights._IDLE_SECONDS", 1e-4)
+    elements = iter(sc.cache(range(200_000), tmp_path, memory_budget="1MB").adapt())
+    head = next(elements)
+    wait_until(lambda: len(planner_threads()) == 1)
+    assert [head, *elements] == list(sc.from_sequence(range(200_000)).shuffle())
+
+
+@pytest.mark.parametrize("number", [errno.EMFILE, errno.EACCES])
+def test_a_file_that_cannot_be_opened_again_is_read_from_its_map(tmp_path, cold, monkeypatch, number):
+    def refusing(*_, **__):
+        raise OSError(number, os.strerror(number))
+
+    source = records(900, "ragged")
+    data = sc.cache(source, tmp_path).adapt()
+    monkeypatch.setattr(disk, "open_for_ranges", refusing)
+    assert list(data) == list(sc.from_sequence(source).shuffle())

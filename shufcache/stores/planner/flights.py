@@ -1,7 +1,7 @@
 """Keeping many reads in flight, in a bounded amount of memory."""
 
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from queue import Empty, SimpleQueue
 from time import perf_counter
 
 import numpy as np
@@ -14,6 +14,7 @@ from shufcache.stores.planner.sizing import Sizing
 THREAD_NAME = "shufcache-read"
 _ALIGNMENT_SLACK = 2 * max(disk.ALIGNMENTS)
 _SMALL_SCRATCH = 1 << 18
+_IDLE_SECONDS = 0.5  # after which a thread ends, since a process may have hundreds of passes that mostly wait
 
 
 class StoppedError(Exception):
@@ -30,12 +31,17 @@ class Flight:
 
 
 class Flights:
-    """`changed` guards all that the threads of one pass share, and `stopped` ends them."""
+    """`changed` guards all that the threads of one pass share, and `stopped` ends them.
+
+    They are daemons. An executor's would hold up the program's exit, and take no work once the main thread has ended.
+    """
 
     def __init__(self, store: BaseStore, sizing: Sizing) -> None:
         self._store, self._sizing = store, sizing
         large = 3 * sizing.request_bytes + _SMALL_SCRATCH  # a request, and the gap before it
-        self._pool = ThreadPoolExecutor(store.device.threads, THREAD_NAME)
+        self._jobs: SimpleQueue[tuple[Flight, Reads, int] | None] = SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        self._serving = 0
         self._spare: dict[int, list[NDArray[np.uint8]]] = {_SMALL_SCRATCH: [], large: []}
         self._bytes = self._calls = 0
         self.changed, self.stopped = threading.Condition(), threading.Event()
@@ -54,7 +60,33 @@ class Flights:
                 raise StoppedError
             self._bytes, self._calls = self._bytes + size, self._calls + 1
             flight.pending += 1
-        self._pool.submit(self._read, flight, reads, size)
+            self._jobs.put((flight, reads, size))
+            if self._serving >= min(self._calls, self._store.device.threads):
+                return
+            self._serving += 1
+        self._add_thread()
+
+    def _add_thread(self) -> None:
+        thread = threading.Thread(target=self._serve, name=THREAD_NAME, daemon=True)
+        thread.start()
+        self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+
+    def _serve(self) -> None:
+        while True:
+            try:
+                job = self._jobs.get(timeout=_IDLE_SECONDS)
+            except Empty:
+                with self.changed:
+                    if self._jobs.empty():
+                        self._serving -= 1
+                        if not self._serving:
+                            self._drop_scratch()
+                        return
+                continue
+            if job is None:
+                return
+            self._read(*job)
+            del job  # or it would keep its window's memory
 
     def _read(self, flight: Flight, reads: Reads, size: int) -> None:
         try:
@@ -91,6 +123,12 @@ class Flights:
             self.changed.notify_all()
 
     def close(self) -> None:
-        self._pool.shutdown()
+        for _ in self._threads:
+            self._jobs.put(None)
+        for thread in self._threads:
+            thread.join()
+        self._drop_scratch()
+
+    def _drop_scratch(self) -> None:
         for spare in self._spare.values():
             spare.clear()
