@@ -14,6 +14,7 @@ from shufcache.errors import NotAdaptedError
 from shufcache.folder import Folder
 from shufcache.manifest import Origin
 from shufcache.pipeline import roots
+from shufcache.pipeline.base import Pipeline
 from shufcache.pipeline.factories import from_iterable, from_sequence
 from shufcache.pipeline.ops import Op, Running, When
 from shufcache.pipeline.stream import Stream
@@ -34,6 +35,19 @@ def _caches_read(op: Op) -> Iterator[Stored]:
         yield from _caches_read(parent)
 
 
+def _outlines(lineage: list[Pipeline], random: bool) -> Iterator[str]:
+    """Each step after its inputs. Where inputs are joined, sources and counts show which step belongs to which."""
+    joined = any(len(stream._inputs) > 1 for stream in lineage)
+    for stream in lineage:
+        if len(stream._inputs) > 2:
+            yield f"{stream._step.name}(inputs={len(stream._inputs)})"
+        elif outline := stream._outline():
+            # Beneath unshuffled(), a cache's order has no say in the records.
+            yield outline if stream._inputs or random else "cache()"
+        elif joined and not stream._inputs:
+            yield "source()"
+
+
 @dataclass(frozen=True)
 class Recipe:
     source: Any
@@ -46,7 +60,7 @@ class Recipe:
         source = as_stream(self.source)
         lineage = list(source._lineage())
         steps = [f"build {self._other_build(stored)}" for stored in _caches_read(source._op)]
-        steps += [outline for stream in lineage if (outline := stream._outline())]
+        steps += _outlines(lineage, source._op.random)
         makers = (maker for stream in lineage for maker in stream._step.makers())
         file_lists = [s._op.source for s in lineage if not s._inputs and isinstance(s._op, roots.Files)]
         return self.demand.origin(self.folder, steps, makers, file_lists)

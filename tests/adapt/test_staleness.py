@@ -159,6 +159,28 @@ def test_another_seed_epoch_or_part_of_a_split_rebuilds(builds):
     assert [(builds(pipeline), builds(pipeline)) for pipeline in pipelines] == [(True, False)] * 6
 
 
+def test_the_same_operations_on_other_inputs_rebuild(path):
+    a, b, c = (sc.from_sequence(range(start, start + 5)) for start in (0, 10, 20))
+    for source in (
+        a.take(2).concatenate(b),
+        a.concatenate(b.take(2)),
+        a.zip(b),
+        a.zip(b, c),
+        a.zip(b).zip(c),
+        a.zip(b.zip(c)),
+        a.zip(b.zip(c), a),
+        a.zip(b, c).zip(a),
+    ):
+        assert list(source.cache(path).adapt().unshuffled()) == list(source)
+
+
+def test_the_seed_of_a_cache_that_is_read_unshuffled_does_not_rebuild(path, tmp_path):
+    for seed in (0, 1):
+        first = sc.cache(range(12), tmp_path / "first", seed=seed).adapt()
+        first.unshuffled().map(maker := Maker()).cache(path).adapt()
+        assert bool(maker.asked) == (seed == 0)
+
+
 def test_workers_and_prefetch_do_not_rebuild(builds):
     builds(lambda data: data.map(len))
     assert not builds(lambda data: data.map(len, workers=2).prefetch())
