@@ -1,5 +1,6 @@
 """What every store is: the parts of one build, and frames that are found by record number."""
 
+import sys
 from bisect import bisect_right
 from collections.abc import Generator, Iterator, Sequence
 from itertools import accumulate
@@ -15,6 +16,8 @@ from shufcache.errors import CorruptCacheError
 from shufcache.manifest import Part
 from shufcache.stores import compression
 from shufcache.stores.costs import Costs, Device
+
+_EXPANDED_BYTES = 8 << 20
 
 # The numbers of records that will be asked for together, and whether they may come in several pieces.
 Wanted = tuple[Ints, bool]
@@ -85,20 +88,28 @@ class BaseStore:
                 "adapt(force=True). load() still opens it, and verify() lists the records that are lost."
             )
 
-    def expanded(self, buffers: Buffers, spans: Ints) -> tuple[Buffers, Ints]:
-        """From frames as they are stored to bodies."""
+    def expanded(self, block: Wanted, buffers: Buffers, spans: Ints) -> Iterator[Fetched]:
+        """From frames as they are stored to bodies. A block that may be divided is, where its bodies are large."""
+        numbers, divisible = block
         if self._compressed is None:
-            return buffers, spans
+            yield numbers, buffers, spans
+            return
         rows = np.flatnonzero(self._compressed[spans[:, PART]])
         intact = rows[~kernel.damaged(buffers, spans[rows])]
         views = {buffer: buffers[buffer].data for buffer in set(spans[intact, BUFFER].tolist())}
-        bodies = compression.expand(views[buffer][at : at + size] for buffer, at, size, *_ in spans[intact].tolist())
-        lengths = np.array([-1 if body is None else len(body) for body in bodies], np.int64)
-        sizes = np.maximum(lengths, 0)
-        spans[rows, LENGTH] = -1
-        spans[intact, BUFFER], spans[intact, SEED] = len(buffers), -1
-        spans[intact, OFFSET], spans[intact, LENGTH] = np.cumsum(sizes) - sizes, lengths
-        return (*buffers, np.frombuffer(b"".join(filter(None, bodies)), np.uint8)), spans
+        stored = (views[buffer][at : at + size] for buffer, at, size, *_ in spans[intact].tolist())
+        spans[rows, LENGTH], start = -1, 0
+        for bodies in compression.expand(stored, _EXPANDED_BYTES if divisible else sys.maxsize):
+            own, intact = intact[: len(bodies)], intact[len(bodies) :]
+            stop = int(intact[0]) if len(intact) else len(spans)
+            lengths = np.array([-1 if body is None else len(body) for body in bodies], np.int64)
+            sizes = np.maximum(lengths, 0)
+            spans[own, BUFFER], spans[own, SEED] = len(buffers), -1
+            spans[own, OFFSET], spans[own, LENGTH] = np.cumsum(sizes) - sizes, lengths
+            joined = np.frombuffer(b"".join(filter(None, bodies)), np.uint8)
+            bodies.clear()
+            yield numbers[start:stop], (*buffers, joined), spans[start:stop]
+            start = stop
 
     def damage(self, number: int, reason: object) -> CorruptCacheError:
         part = self.parts[bisect_right(self._firsts, number) - 1]

@@ -1,6 +1,6 @@
 """Compression of single bodies. In a compressed part, each starts with a byte that says how it is stored."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import zstandard
 
@@ -15,10 +15,17 @@ def compress(bodies: Iterable[bytes]) -> tuple[bytes, ...]:
     return tuple(ZSTD + small if len(small := squeeze(body)) < len(body) else RAW + body for body in bodies)
 
 
-def expand(stored: Iterable[memoryview]) -> list[bytes | memoryview | None]:
-    """The original of each checked body, or None where it has none."""
-    decompressor = zstandard.ZstdDecompressor()
-    return [_expand(decompressor, body[:1], body[1:]) for body in stored]
+def expand(stored: Iterable[memoryview], limit: int) -> Iterator[list[bytes | memoryview | None]]:
+    """The original of each checked body, or None where it has none, in at least one list of about `limit` bytes."""
+    decompressor, size = zstandard.ZstdDecompressor(), 0
+    bodies: list[bytes | memoryview | None] = []
+    for body in stored:
+        if size > limit:
+            yield bodies
+            bodies, size = [], 0
+        bodies.append(original := _expand(decompressor, body[:1], body[1:]))
+        size += len(original) if original else 0
+    yield bodies
 
 
 def _expand(decompressor: zstandard.ZstdDecompressor, how: memoryview, data: memoryview) -> bytes | memoryview | None:

@@ -28,13 +28,19 @@ class MappedStore(BaseStore):
 
     def fetch(self, numbers: int | Ints) -> tuple[Buffers, Ints]:
         spans = kernel.locate(self.table, self._indexes, numbers)
-        return (self._data, spans) if self._compressed is None else self.expanded(self._data, spans)
+        if self._compressed is None:
+            return self._data, spans
+        [(_, buffers, spans)] = self.expanded((np.atleast_1d(numbers), False), self._data, spans)
+        return buffers, spans
 
     def stream(self, wanted: Iterator[Wanted], budget: int | None) -> Generator[Fetched, None, None]:
         untaken: Iterator[Wanted] = iter(())
         while block := next(untaken, None) or next(wanted, None):
             if monotonic() < self._trusted_until or self.is_warm(block[0]):
-                yield block[0], *self.fetch(block[0])
+                if self._compressed is None:
+                    yield block[0], *self.fetch(block[0])
+                else:
+                    yield from self.expanded(block, self._data, kernel.locate(self.table, self._indexes, block[0]))
             else:
                 rest = yield from planned(self, chain([block], untaken, wanted), budget)
                 untaken = iter([*rest, *untaken])

@@ -5,6 +5,7 @@ import os
 import random
 import sys
 import threading
+import tracemalloc
 from itertools import islice
 
 import numpy as np
@@ -374,3 +375,30 @@ def test_a_file_that_cannot_be_opened_again_is_read_from_its_map(tmp_path, cold,
     data = sc.cache(source, tmp_path).adapt()
     monkeypatch.setattr(disk, "open_for_ranges", refusing)
     assert list(data) == list(sc.from_sequence(source).shuffle())
+
+
+def test_an_interrupt_as_the_planner_starts_leaves_no_thread(tmp_path, cold, monkeypatch):
+    data, start = sc.cache(range(200_000), tmp_path, memory_budget="1MB").adapt(), threading.Thread.start
+
+    def interrupted(thread):
+        start(thread)
+        if threading.current_thread() is threading.main_thread():
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(threading.Thread, "start", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        list(data)
+    assert planner_threads() == []
+
+
+@pytest.mark.parametrize("warm", [False, True])
+def test_a_run_of_large_compressed_records_is_not_expanded_all_at_once(tmp_path, monkeypatch, warm):
+    monkeypatch.setattr(Store, "is_warm", lambda *_: warm)
+    sizes = [20] * 20_000 + [2_000_000, 7] * 100
+    data = sc.cache(map(bytes, sizes), tmp_path, compression="zstd", return_shuffled=False).adapt()
+    tracemalloc.start()
+    try:
+        assert list(map(len, data)) == sizes
+        assert tracemalloc.get_traced_memory()[1] < 80e6
+    finally:
+        tracemalloc.stop()

@@ -44,7 +44,9 @@ class Flights:
         self._serving = 0
         self._spare: dict[int, list[NDArray[np.uint8]]] = {_SMALL_SCRATCH: [], large: []}
         self._bytes = self._calls = 0
-        self.changed, self.stopped = threading.Condition(), threading.Event()
+        # The consumer takes the lock itself: Ctrl-C in a Condition's __enter__ or __exit__ would leave it held.
+        self.lock = threading.RLock()
+        self.changed, self.stopped = threading.Condition(self.lock), threading.Event()
 
     def start(self, flight: Flight, reads: Reads) -> None:
         """Waits until there is room for these reads."""
@@ -110,7 +112,7 @@ class Flights:
 
     def land(self, flight: Flight) -> None:
         """Wait for a flight whose reads have all been started."""
-        with self.changed:
+        with self.lock:
             self.changed.wait_for(lambda: not flight.pending or flight.error or self.stopped.is_set())
         if flight.error:
             raise flight.error
@@ -119,7 +121,7 @@ class Flights:
 
     def stop(self) -> None:
         self.stopped.set()
-        with self.changed:
+        with self.lock:
             self.changed.notify_all()
 
     def close(self) -> None:

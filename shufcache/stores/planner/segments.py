@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from shufcache import disk
 from shufcache._native import kernel
-from shufcache._native.types import BUFFER, CRC_BYTES, INDEX_ENTRY, LENGTH, OFFSET, PART, Ints
-from shufcache.stores.base import BaseStore, Fetched, Wanted
+from shufcache._native.types import BUFFER, CRC_BYTES, INDEX_ENTRY, LENGTH, OFFSET, PART, Buffers, Ints
+from shufcache.stores.base import BaseStore, Wanted
 
 # What waiting takes, in bytes. An operation such as map() keeps the positions that the store has looked ahead at.
 _BLOCK_BYTES, _POSITION_BYTES = 400, 8
@@ -120,14 +120,14 @@ class Segment:
             half.measure()
             yield from half.pieces(limit)
 
-    def fetched(self) -> Iterator[Fetched]:
+    def fetched(self) -> Iterator[tuple[Wanted, Buffers, Ints]]:
         """Its blocks, once its frames have been read."""
         spans = self._spans(slice(None))
         sizes = spans[:, LENGTH] + CRC_BYTES
         spans[:, BUFFER], spans[:, OFFSET] = 0, np.cumsum(sizes) - sizes
         del sizes
-        for (numbers, _), ranks in self._each_block():
-            yield numbers, (self.frames,), spans.take(ranks, axis=0)
+        for block, ranks in self._each_block():
+            yield block, (self.frames,), spans.take(ranks, axis=0)
 
 
 def _kept(values: Ints, dtype: np.dtype[Any]) -> NDArray[Any]:

@@ -40,17 +40,18 @@ def planned(
     """Gives bodies, or frames as they are stored. If the store stops the planning, returns the blocks left over."""
     reading = _Reading(store, wanted, budget)
     thread = threading.Thread(target=reading.run, name=THREAD_NAME, daemon=True)
-    thread.start()
     try:
+        thread.start()  # this waits for the thread, so Ctrl-C often lands here
         for segment in reading.segments():
-            for numbers, buffers, spans in segment.fetched():
-                yield numbers, *(store.expanded(buffers, spans) if expand else (buffers, spans))
+            for block, buffers, spans in segment.fetched():
+                yield from store.expanded(block, buffers, spans) if expand else [(block[0], buffers, spans)]
         return list(reading.untaken)
     finally:
         reading.share.release()
         if reading.process == os.getpid() and not sys.is_finalizing():
             reading.flights.stop()
-            if not threading.current_thread().name.startswith(THREAD_NAME):  # the collector can run anywhere
+            # The collector can run anywhere.
+            if thread.is_alive() and not threading.current_thread().name.startswith(THREAD_NAME):
                 thread.join()
 
 
@@ -73,9 +74,9 @@ class _Reading:
     # The consumer's side.
 
     def segments(self) -> Iterator[Segment]:
-        changed = self.flights.changed
+        lock, changed = self.flights.lock, self.flights.changed
         while True:
-            with changed:
+            with lock:
                 changed.wait_for(lambda: self._ready or self._ended)
             if not self._ready:
                 if self._error:
@@ -87,7 +88,7 @@ class _Reading:
                 yield segments[0]
                 if self.process != os.getpid():
                     raise RuntimeError("This iterator was begun before the process forked. Call iter() again.")
-                with changed:
+                with lock:
                     self._spare += [segments[0].frames] * self._recycling
                     self._held -= segments.popleft().footprint
                     if not segments:
