@@ -67,7 +67,7 @@ class Url:
 
     def scrubbed(self, message: str) -> str:
         """A client's message, without anything that could be a credential."""
-        message = re.sub(r"\?[^\s'\"]+", "", re.sub(r"(https?://)[^\s/'\"]*@", r"\1", message))
+        message = re.sub(r"\?\S+", "", re.sub(r"(https?://)[^\s/]*@", r"\1", message))
         secrets = self._secrets | {value for name, value in os.environ.items() if _SECRET_VARIABLE.match(name)}
         for secret in sorted({secret.strip() for secret in secrets}, key=len, reverse=True):
             message = message.replace(secret, "***") if len(secret) >= 4 else message
@@ -77,6 +77,9 @@ class Url:
 def _texts(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
+        yield repr(value.strip())[1:-1]  # as a message that quotes it has it
+    elif isinstance(value, bytes):
+        yield repr(value.strip())[2:-1]
     elif isinstance(value, Mapping):
         for name, item in value.items():
             yield from () if _PUBLIC_OPTION.search(str(name)) else _texts(item)

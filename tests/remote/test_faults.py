@@ -210,6 +210,14 @@ def test_credentials_reach_no_error_repr_state_or_manifest(site, tmp_path, monke
     assert not re.search(f"secret(?!_)|{servers.KEY}", "".join(shown))
 
 
+@pytest.mark.parametrize(("query", "header"), [("?sig=a'hunter2/%2F", "x"), ("", b"hunter2"), ("", ["hunter2\\\t1"])])
+def test_a_credential_that_the_client_respells_is_not_repeated(http, query, header):
+    http.server.fault = lambda request: 400
+    with pytest.raises(OSError, match=re.escape(http.url)) as caught:
+        sc.load(http.url + query, storage_options={"headers": {"X-Token": header}})
+    assert "hunter2" not in everything_in(caught.value)
+
+
 def test_a_wrong_secret_is_refused_by_the_real_server_and_not_repeated(s3):
     s3.publish([1])
     with pytest.raises(PermissionError, match=re.escape(s3.url)) as caught:
