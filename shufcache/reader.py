@@ -160,6 +160,8 @@ def _joined_batches(
     store = JoinedStore([leaf.reader.store for leaf in leaves])
     budget = min((leaf.budget for leaf in leaves if leaf.budget), default=None)
     for numbers, buffers, spans in when.own(store.stream(wanted, budget)):
+        for leaf in leaves:
+            leaf.require_open()
         if batcher is None or (batch := batcher(buffers, spans)) is None:
             owners = starts.searchsorted(numbers, "right") - 1
             numbers = numbers - starts[owners]

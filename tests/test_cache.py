@@ -242,6 +242,16 @@ def test_close_ends_reading_but_records_stay_valid(tmp_path):
     assert len(sc.load(tmp_path)) == 1
 
 
+@pytest.mark.parametrize("view", [lambda a, b: b, lambda a, b: b.batch(9), lambda a, b: a.concatenate(b).batch(9)])
+def test_close_ends_a_pass_that_is_under_way(view):
+    first, second = sc.cache(range(5000)).adapt(), sc.cache(range(5000)).adapt()
+    elements = iter(view(first, second))
+    next(elements)
+    second.close()
+    with pytest.raises(ValueError, match="closed"):
+        list(elements)
+
+
 def test_a_temporary_cache_is_removed_on_close_but_not_by_a_copy():
     with sc.cache(three).adapt() as data:
         path = data.info().path
