@@ -1,10 +1,12 @@
 """A cold disk: each store holds over eight times what a memory cgroup allows, page cache included."""
 
 import json
+import os
 import subprocess
 import time
 from argparse import Namespace
 from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
@@ -15,14 +17,14 @@ import numpy as np
 from benchmarks import workloads
 from benchmarks.checks import check_batches
 from benchmarks.cold import cgroup, epochs
-from benchmarks.harness import Child, evict, keep_freed_memory, sync_tree, tree_size
+from benchmarks.harness import Child, evict, keep_freed_memory, log, sync_tree, tree_size
 from benchmarks.peers import PEERS
 from benchmarks.report import Findings, Verdict, rounded
 from benchmarks.workloads import BATCH_SIZE, Source
 
 WORKLOADS = ("tabular", "image", "blob")
 RIVALS = ("lmdb", "bagz", "arrayrecord", "lance", "datasets")
-LIMIT, BUDGET, DATA = 256 * 10**6, 160 * 10**6, 2200 * 10**6
+LIMIT, BUDGET, DATA = 256 * 10**6, 200 * 10**6, 2200 * 10**6
 PEER_SECONDS, PEER_THREADS, DEFAULT_SECONDS = 4, (1, 16), 15
 
 
@@ -68,17 +70,30 @@ def _peer_rate(peer: str, workload: str, count: int, folder: Path, threads: int,
         return sum(pool.map(read, range(threads))) / (time.perf_counter() - start)
 
 
-def _peer(peer: str, workload: str, parent: Path, args: Namespace) -> float:
-    with TemporaryDirectory(dir=parent) as path:
-        with Child() as child:
-            count = child.run(_write, peer, workload, Path(path), DATA * args.scale)
-        rates = []
-        # Sixteen batches of blobs do not fit in the cgroup.
-        for threads in (1, 2) if workload == "blob" else PEER_THREADS:
-            evict(Path(path))
+def _best_rate(peer: str, workload: str, count: int, folder: Path) -> float:
+    """0 if the peer runs out of memory in the cgroup with any number of threads."""
+    rates = [0.0]
+    # Sixteen batches of blobs do not fit in the cgroup.
+    for threads in (1, 2) if workload == "blob" else PEER_THREADS:
+        evict(folder)
+        try:
             with cgroup.limited(LIMIT) as group, Child() as child:
-                rates.append(child.run(_peer_rate, peer, workload, count, Path(path), threads, group, PEER_SECONDS))
-        return max(rates)
+                rates.append(child.run(_peer_rate, peer, workload, count, folder, threads, group, PEER_SECONDS))
+        except BrokenProcessPool:
+            log(f"{peer} was killed in the cgroup, on {workload} with {threads} threads")
+    return max(rates)
+
+
+def _peers(workload: str, parent: Path, args: Namespace) -> dict[str, float]:
+    def write(peer: str) -> int:
+        Path(path, peer).mkdir()
+        with Child() as child:
+            return child.run(_write, peer, workload, Path(path, peer), DATA * args.scale)
+
+    with TemporaryDirectory(dir=parent) as path, ThreadPoolExecutor(2) as pool:
+        counts = dict(zip(args.peers, pool.map(write, args.peers), strict=True))
+        os.sync()
+        return {PEERS[peer].label: _best_rate(peer, workload, counts[peer], Path(path, peer)) for peer in counts}
 
 
 def _ours(folder: Path, budget: int | None, limit: float = np.inf) -> epochs.Epoch:
@@ -110,12 +125,13 @@ def measure(parent: Path, args: Namespace) -> Findings:
             f"{rounded(epoch.rate)}, {rounded(modest.rate)}",
         )
         yield f"{workload}: {epochs.MODEL}", epoch.beside_model()
-        peers = {PEERS[peer].label: _peer(peer, workload, parent, args) for peer in args.peers}
-        yield from ((f"{workload}: {label}, records a second", rounded(rate)) for label, rate in peers.items())
+        peers = _peers(workload, parent, args)
+        for label, rate in peers.items():
+            yield f"{workload}: {label}, records a second", rounded(rate) if rate else "out of memory"
         what, best = f"cold, {workload}", max(peers, key=peers.__getitem__, default=None)
         if workload == "blob":
             yield Verdict(what, "sequential bandwidth", epoch.rate * size / device[1], 0.85)
             continue
         yield Verdict(what, "random reads a second", epoch.rate / device[0], 4 if workload == "tabular" else 0.7)
-        if best:
+        if best and peers[best]:
             yield Verdict(what, best, epoch.rate / peers[best], 5 if workload == "tabular" else 2)
