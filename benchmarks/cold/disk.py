@@ -24,7 +24,9 @@ from benchmarks.workloads import BATCH_SIZE, Source
 
 WORKLOADS = ("tabular", "image", "blob")
 RIVALS = ("lmdb", "bagz", "arrayrecord", "lance", "datasets")
-LIMIT, BUDGET, DATA = 256 * 10**6, 200 * 10**6, 2200 * 10**6
+LIMIT, DATA = 300 * 10**6, 2450 * 10**6
+# Only small records gain from a large budget, and batches of blobs need room of their own.
+BUDGETS = {"tabular": 220 * 10**6, "image": 160 * 10**6, "blob": 160 * 10**6}
 PEER_SECONDS, PEER_THREADS, DEFAULT_SECONDS = 4, (1, 16), 15
 
 
@@ -33,6 +35,11 @@ def _fio(folder: Path, *flags: str) -> dict[str, float]:
     command = ["fio", "--name=limit", f"--filename={file}", "--readonly", "--direct=1", "--ioengine=libaio"]
     command += ["--time_based", "--runtime=3", "--output-format=json", *flags]
     return json.loads(subprocess.run(command, check=True, capture_output=True).stdout)["jobs"][0]["read"]
+
+
+def _tune_malloc(workload: str) -> None:
+    if workload == "blob":  # for the others it gains nothing, and takes memory
+        keep_freed_memory()
 
 
 def _source(workload: str, count: int) -> Source:
@@ -55,7 +62,7 @@ def _peer_rate(peer: str, workload: str, count: int, folder: Path, threads: int,
     store.open()
     order = iter(list(store.order()))
     check_batches([store.batch(next(order))], store.source, BATCH_SIZE)
-    keep_freed_memory()
+    _tune_malloc(workload)
     evict(folder)
     cgroup.join(group)
     start = time.perf_counter()
@@ -96,11 +103,11 @@ def _peers(workload: str, parent: Path, args: Namespace) -> dict[str, float]:
         return {PEERS[peer].label: _best_rate(peer, workload, counts[peer], Path(path, peer)) for peer in counts}
 
 
-def _ours(folder: Path, budget: int | None, limit: float = np.inf) -> epochs.Epoch:
+def _ours(workload: str, folder: Path, budget: int | None, limit: float = np.inf) -> epochs.Epoch:
     evict(folder)
     with cgroup.limited(LIMIT) as group, Child() as child:
         child.run(cgroup.join, group)  # before shufcache is imported
-        child.run(keep_freed_memory)
+        child.run(_tune_malloc, workload)
         return child.run(epochs.run, folder, budget, None, limit)
 
 
@@ -112,9 +119,9 @@ def measure(parent: Path, args: Namespace) -> Findings:
                 count = child.run(_write, "shufcache", workload, folder, DATA * args.scale)
             for _ in range(args.rounds):
                 iops.append(_fio(folder, "--rw=randread", "--bs=4k", "--iodepth=128")["iops"])
-                runs.append(_ours(folder, BUDGET))
+                runs.append(_ours(workload, folder, BUDGETS[workload]))
                 bandwidths.append(_fio(folder, "--rw=read", "--bs=1m", "--iodepth=16")["bw_bytes"])
-            modest, size = _ours(folder, None, DEFAULT_SECONDS), tree_size(folder) / count
+            modest, size = _ours(workload, folder, None, DEFAULT_SECONDS), tree_size(folder) / count
         epoch, device = sorted(runs, key=lambda run: run.rate)[len(runs) // 2], (median(iops), median(bandwidths))
         yield (
             f"{workload}: fio's random 4 KiB reads a second, and MB/s in sequence",
