@@ -8,11 +8,13 @@ import pickle
 import sys
 from collections import deque
 from pathlib import Path
+from types import BuiltinFunctionType
 
 import numpy as np
 import pytest
 
 import shufcache as sc
+from shufcache._native import kernel
 from tests.processes import run, snapshot
 from tests.support import assert_same, require
 
@@ -226,7 +228,7 @@ def test_info_describes_the_cache(tmp_path):
     info = dataclasses.asdict(sc.cache(records, tmp_path, key={"v": [1]}).adapt().info())
     assert set(info.pop("fields")) == {"x", "meta.name"}
     assert info.pop("nbytes") == sum(file.stat().st_size for file in tmp_path.iterdir() if file.suffix != ".lock")
-    assert info.pop("native") is ("shufcache._native._kernel" in sys.modules)
+    assert info.pop("native") is isinstance(kernel.decode, BuiltinFunctionType)
     assert info == {"path": tmp_path, "count": 4, "parts": 1, "backend": "flat", "compression": None, "key": {"v": [1]}}
 
 
