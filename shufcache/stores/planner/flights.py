@@ -1,7 +1,7 @@
 """Keeping many reads in flight, in a bounded amount of memory."""
 
 import threading
-from queue import Empty, SimpleQueue
+from queue import Empty, Queue
 from time import perf_counter
 
 import numpy as np
@@ -39,7 +39,8 @@ class Flights:
     def __init__(self, store: BaseStore, sizing: Sizing) -> None:
         self._store, self._sizing = store, sizing
         large = 3 * sizing.request_bytes + _SMALL_SCRATCH  # a request, and the gap before it
-        self._jobs: SimpleQueue[tuple[Flight, Reads, int] | None] = SimpleQueue()
+        # Not a SimpleQueue, whose get() can miss its time-out when several threads wait.
+        self._jobs: Queue[tuple[Flight, Reads, int] | None] = Queue()
         self._threads: list[threading.Thread] = []
         self._serving = 0
         self._spare: dict[int, list[NDArray[np.uint8]]] = {_SMALL_SCRATCH: [], large: []}
