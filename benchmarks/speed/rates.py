@@ -26,9 +26,10 @@ WINDOW_SECONDS = 0.5
 BUILD_SECONDS = 1.0  # for each round: a store that has used up the total is not built again
 CHECKED_RECORDS = {"batches": 16 * BATCH_SIZE, "records": 16 * BATCH_SIZE, "at": BATCH_SIZE}
 
-# These take turns, so that a slow spell of the machine falls on both sides of a ratio. The other
-# peers run alone, since the page cache may not hold every store's copy of the data.
+# Stores take turns, so that a slow spell of the machine falls on both sides of a ratio. Where the page
+# cache might not hold every store's copy of the data, only these do, and the others run alone.
 INTERLEAVED = ("shufcache", "raw", "shufcache-lmdb", "lmdb")
+SMALL_PAYLOAD = 200 << 20
 
 
 @dataclass(frozen=True)
@@ -107,10 +108,10 @@ class Trial:
 
 
 def measure(workload: str, peers: Sequence[str], settings: Settings) -> dict[str, Result]:
-    together = [peer for peer in peers if peer in INTERLEAVED]
-    groups = [together, *([peer] for peer in peers if peer not in together)]
     source = Source((WORKLOADS | SHAPES)[workload].scaled(settings.scale))
     payload = sum(memoryview(record["x"]).nbytes + 8 for record in source) if workload in WORKLOADS else None
+    together = [peer for peer in peers if peer in INTERLEAVED or (payload or 0) < SMALL_PAYLOAD]
+    groups = [together, *([peer] for peer in peers if peer not in together)]
     results = {}
     for group in groups:
         for peer, (disk, samples) in _take_turns(workload, len(source), group, settings).items():
