@@ -41,20 +41,6 @@ def read(
     of them and two more blocks.
     """
 
-def encode(
-    record: object,
-    headers: Mapping[bytes, bytes],
-    dtypes: Mapping[np.dtype[Any], bytes],
-    lower: Lower,
-    trail: list[tuple[Any, int]],
-    /,
-) -> bytes:
-    """A record's body: `headers[layout]`, then its values.
-
-    Raises OverflowError past the size limit and RecursionError past the nesting limit. On any error,
-    `trail` gains (container, position) for each step to the culprit, innermost first.
-    """
-
 def gather(
     items: Iterator[tuple[Any, int, Any]],
     nothing: object,
@@ -73,6 +59,10 @@ def gather(
     A record that is `nothing` is passed over. However the call ends, `reached[0]` is the last mark that was dealt
     with and the number of bodies up to it. Returns whether items may be left; or, at a record that adds to `headers`
     or cannot be encoded, its mark with its body or its error. An error of `items` is raised.
+
+    A body is `headers[layout]`, then the record's values. A record's error is OverflowError past the size limit and
+    RecursionError past the nesting limit. On any error, `trail` gains (container, position) for each step to the
+    culprit, innermost first.
     """
 
 def compile(trees: tuple[Tree, ...], tables: Ints, /) -> Any:

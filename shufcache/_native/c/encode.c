@@ -333,15 +333,3 @@ void encoder_close(Encoder *encoder) {
         Py_XDECREF(encoder->last_tags[i]);
     }
 }
-
-PyObject *py_encode(PyObject *self, PyObject *args) {
-    PyObject *record;
-    Encoder encoder;
-    if (!PyArg_ParseTuple(args, "OOOOO!", &record, &encoder.headers, &encoder.dtypes, &encoder.lower, &PyList_Type,
-                          &encoder.trail))
-        return NULL;
-    encoder_open(&encoder);
-    PyObject *body = encode_record(&encoder, record);
-    encoder_close(&encoder);
-    return body;
-}

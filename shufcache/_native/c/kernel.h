@@ -145,7 +145,6 @@ typedef struct {
 void encoder_open(Encoder *encoder);
 void encoder_close(Encoder *encoder);
 PyObject *encode_record(Encoder *encoder, PyObject *record);
-PyObject *py_encode(PyObject *, PyObject *);
 
 /* queue.c */
 #define QUEUE_DEPTH 64

@@ -17,7 +17,7 @@ _UNMEASURED_BYTES = 1 << 26
 _BODY_OVERHEAD = 64  # what a body takes in memory beyond its bytes
 
 
-def encode(
+def _body(
     record: object,
     headers: Mapping[bytes, bytes],
     dtypes: Mapping[np.dtype[Any], bytes],
@@ -48,7 +48,7 @@ def gather(
     for mark, _, record in items:
         if record is not nothing:
             try:
-                body = encode(record, headers, *encoding)
+                body = _body(record, headers, *encoding)
             except BaseException as error:
                 return mark, error
             if len(headers) != known:
