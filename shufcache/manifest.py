@@ -6,6 +6,7 @@ import hashlib
 import json
 import re
 import secrets
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,6 +49,10 @@ class Part:
         return {self.data_file: self.size} | ({} if self.stride else {self.index_file: 12 * self.count})
 
 
+def file_sizes(parts: Iterable[Part]) -> dict[str, int]:
+    return {name: size for part in parts for name, size in part.files.items()}
+
+
 @dataclass(frozen=True)
 class Origin:
     """What a build was made from: the facts that decide whether it is stale."""
@@ -75,7 +80,7 @@ class Manifest:
 
     @property
     def files(self) -> dict[str, int]:
-        return {name: size for part in self.parts for name, size in part.files.items()}
+        return file_sizes(self.parts)
 
 
 class _UnreadableError(CorruptCacheError, FormatVersionError):

@@ -40,12 +40,9 @@ class Reader:
             ) from None
 
     def one(self, number: int) -> Any:
-        buffers, spans = self.store.fetch(number)
-        records = kernel.decode(self.decoder.plan, buffers, spans, 0)
-        return records[0] if records else self._carefully(number, buffers, spans)
+        return self.decoded(number, *self.store.fetch(number))
 
     def decoded(self, number: int, buffers: Buffers, span: Ints) -> Any:
-        """`one` for a record that has been fetched."""
         records = kernel.decode(self.decoder.plan, buffers, span, 0)
         return records[0] if records else self._carefully(number, buffers, span)
 

@@ -12,7 +12,7 @@ from shufcache.adapt.ensure import committed, existing
 from shufcache.adapt.progress import progress_bar
 from shufcache.build import Build
 from shufcache.folder import BUILDER, CHECKPOINT, Folder
-from shufcache.manifest import Manifest, Origin, Part, new_id
+from shufcache.manifest import Manifest, Origin, Part, file_sizes, new_id
 from shufcache.stores.local import Store
 
 
@@ -111,7 +111,7 @@ def _continued(build: Build, folder: Folder, current: Build | None) -> Manifest 
 
 def _filled(build: Build, folder: Folder, parts: Sequence[Part]) -> Store:
     """Append to each file what it lacks."""
-    sizes = {name: size for part in parts for name, size in part.files.items()}
+    sizes = file_sizes(parts)
     there = {
         name: min(size, (folder.path / name).stat().st_size) for name in folder.names() if (size := sizes.get(name))
     }

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from shufcache import disk
 from shufcache._native import kernel
 from shufcache._native.types import CRC_BYTES, Ints
-from shufcache.manifest import Part
+from shufcache.manifest import Part, file_sizes
 from shufcache.stores.base import Reads
 from shufcache.stores.budget import memory_limit
 from shufcache.stores.costs import Device
@@ -40,7 +40,7 @@ class Store(MappedStore):
 
     def __init__(self, folder: Path, parts: Sequence[Part]) -> None:
         self.folder = folder
-        sizes = {name: size for part in parts for name, size in part.files.items()}
+        sizes = file_sizes(parts)
         maps = {name: _map(folder / name) for name in sizes}
         super().__init__(parts, {name: disk.NO_BYTES if found is None else found for name, found in maps.items()})
         for name, found in maps.items():

@@ -37,10 +37,7 @@ class MappedStore(BaseStore):
         untaken: Iterator[Wanted] = iter(())
         while block := next(untaken, None) or next(wanted, None):
             if monotonic() < self._trusted_until or self.is_warm(block[0]):
-                if self._compressed is None:
-                    yield block[0], *self.fetch(block[0])
-                else:
-                    yield from self.expanded(block, self._data, kernel.locate(self.table, self._indexes, block[0]))
+                yield from self.expanded(block, self._data, kernel.locate(self.table, self._indexes, block[0]))
             else:
                 rest = yield from planned(self, chain([block], untaken, wanted), budget)
                 untaken = iter([*rest, *untaken])

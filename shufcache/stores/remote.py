@@ -14,7 +14,7 @@ from shufcache._native import kernel
 from shufcache._native.types import Buffers, Ints
 from shufcache.bucket import CONNECTIONS, Bucket
 from shufcache.errors import CacheChangedError
-from shufcache.manifest import Part
+from shufcache.manifest import Part, file_sizes
 from shufcache.stores.base import BaseStore, Fetched, Reads, Wanted
 from shufcache.stores.costs import Device
 from shufcache.stores.planner import planned
@@ -39,7 +39,7 @@ class RemoteStore(BaseStore):
     def __init__(self, bucket: Bucket, parts: Sequence[Part]) -> None:
         super().__init__(parts)
         self._bucket = bucket
-        self._sizes = {name: size for part in parts for name, size in part.files.items()}
+        self._sizes = file_sizes(parts)
 
     def where(self, name: str = "") -> str:
         return self._bucket.where(name)
