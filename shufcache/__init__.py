@@ -1,5 +1,6 @@
 """Cache any iterable on disk once, then replay it in a full, seeded shuffle every epoch."""
 
+from shufcache import sources
 from shufcache.cache import Cache, cache, load, merge
 from shufcache.codec.classes import register
 from shufcache.errors import (
@@ -32,4 +33,5 @@ __all__ = [
     "load",
     "merge",
     "register",
+    "sources",
 ]

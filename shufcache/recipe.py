@@ -62,7 +62,7 @@ class Recipe:
         steps = [f"build {self._other_build(stored)}" for stored in _caches_read(source._op)]
         steps += _outlines(lineage, source._op.random)
         makers = (maker for stream in lineage for maker in stream._step.makers())
-        file_lists = [s._op.source for s in lineage if not s._inputs and isinstance(s._op, roots.Files)]
+        file_lists = [stream._op.files for stream in lineage if not stream._inputs and stream._op.files]
         return self.demand.origin(self.folder, steps, makers, file_lists)
 
     def _other_build(self, stored: Stored) -> str:
@@ -107,4 +107,4 @@ class Recipe:
             )
         fixed = [clock.indexed for clock in stream._clocks if clock.fixed]
         when = When(max(fixed) if len(fixed) == len(stream._clocks) else 0, 0, running)
-        return Source(lambda mark: op.tracked(when, mark), op.seekable, op.source_length)
+        return Source(lambda mark: op.tracked(when, mark), op.seekable, op.source_length, op.source_unit)

@@ -1,4 +1,4 @@
-"""The kernel's interface. The twin offers the same functions, `crc32c` aside, with the same results."""
+"""The kernel's interface. The twin gives the same results, but lacks `crc32c` and the two shortcuts for TFRecord."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
@@ -64,6 +64,12 @@ def gather(
     RecursionError past the nesting limit. On any error, `trail` gains (container, position) for each step to the
     culprit, innermost first.
     """
+
+def unframe(data: bytes | memoryview, /) -> tuple[list[bytes], int]:
+    """The payloads of the whole and intact TFRecord frames that `data` begins with, and the size of those frames."""
+
+def example(payload: bytes, /) -> dict[str, Any] | None:
+    """The features of a tf.train.Example by sorted name, or None unless it is spelled as protobuf writes it."""
 
 def compile(trees: tuple[Tree, ...], tables: Ints, /) -> Any:
     """A plan for these layouts. `tables` has a row of (first layout, number of layouts) for each part."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import google_crc32c
 import numpy as np
 from numpy.typing import NDArray
 
@@ -49,6 +50,12 @@ def varint(value: int) -> bytes:
         value >>= 7
     digits.append(value)
     return bytes(digits)
+
+
+def masked_crc(data: bytes) -> bytes:
+    """TFRecord's checksum."""
+    crc: int = google_crc32c.extend(0, data)
+    return (((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF).to_bytes(CRC_BYTES, "little")
 
 
 def malformed() -> CorruptCacheError:

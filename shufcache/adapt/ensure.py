@@ -54,7 +54,7 @@ def ensure(job: Job, force: bool, progress: bool | None) -> Build:
         with folder.explaining_failures():
             start = _starting_point(job, origin, source, current, force)
         done = records_read(start.progress and start.progress["mark"])
-        with progress_bar(progress, "adapt", " records", source.length, done) as show:
+        with progress_bar(progress, "adapt", source.unit, source.length, done) as show:
             Pass(folder, start, source).run(show)
         return committed(folder)
 

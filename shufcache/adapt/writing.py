@@ -25,6 +25,7 @@ class Source(NamedTuple):
     read: Callable[[Mark], Tracked]  # from a mark, or from the start if that is None
     seekable: bool
     length: int | None  # of the first source, which marks count
+    unit: str = " records"
 
 
 class Pass:

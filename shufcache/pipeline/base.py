@@ -38,7 +38,9 @@ class Pipeline:
 
     def _outline(self) -> str | None:
         """This step as the manifest of a cache built from it records it, if it has a say in the records."""
-        return self._step.outline() if self._inputs and self._step.name != "prefetch" else None
+        if not self._inputs:
+            return self._step.outline("patterns") if self._op.files and self._step.name != "list_files" else None
+        return None if self._step.name == "prefetch" else self._step.outline()
 
     def __repr__(self) -> str:
         texts: list[str] = []

@@ -3,6 +3,7 @@
 import glob
 import os
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 from shufcache import kinds
@@ -13,7 +14,7 @@ from shufcache.pipeline.stream import Dataset, Stream
 StrPath = str | os.PathLike[str]
 
 
-def from_iterable(source: Iterable[Any] | Callable[[], Iterable[Any]], /) -> Stream:
+def from_iterable(source: Iterable[Any] | Callable[[], Iterable[Any]]) -> Stream:
     """A Stream over an iterable, or over what a function of no arguments returns on each pass.
 
     >>> list(from_iterable(lambda: (n * n for n in range(4))))
@@ -51,17 +52,30 @@ def list_files(patterns: StrPath | Iterable[StrPath]) -> Dataset:
     >>> [os.path.basename(path) for path in list_files(os.path.dirname(__file__) + "/fact*.py")]
     ['factories.py']
     """
+    texts = pattern_texts(patterns)
+    paths = sorted({path for text in texts for path in matching_files(text)})
+    return Dataset(_Paths(tuple(paths)), step("list_files", patterns=texts))
+
+
+@dataclass(frozen=True, eq=False)
+class _Paths(roots.FromSequence):
+    source: tuple[str, ...]
+
+    @property
+    def files(self) -> tuple[str, ...]:
+        return self.source
+
+
+def pattern_texts(patterns: StrPath | Iterable[StrPath]) -> list[str]:
     given = list(patterns) if isinstance(patterns, Iterable) and not isinstance(patterns, str | bytes) else [patterns]
     if not all(isinstance(pattern, str | os.PathLike) for pattern in given):
         raise TypeError(f"patterns must be a path, a glob or a list of them, not {patterns!r}.")
     if not given:
-        raise ValueError("list_files() needs at least one pattern.")
-    texts = [os.path.expanduser(os.fsdecode(pattern)) for pattern in given]
-    paths = sorted({path for text in texts for path in _matches(text)})
-    return Dataset(roots.Files(tuple(paths)), step("list_files", patterns=texts))
+        raise ValueError("patterns is empty. Give at least one pattern.")
+    return [os.path.expanduser(os.fsdecode(pattern)) for pattern in given]
 
 
-def _matches(pattern: str) -> list[str]:
+def matching_files(pattern: str) -> list[str]:
     found = [pattern] if os.path.isfile(pattern) else glob.glob(pattern, recursive=True)
     if files := [os.path.normpath(path) if os.pardir not in path else path for path in found if os.path.isfile(path)]:
         return files

@@ -163,6 +163,16 @@ class Op:
         cardinality = self.cardinality
         return cardinality if isinstance(cardinality, int) else None
 
+    @property
+    def source_unit(self) -> str:
+        """What marks count, as a progress bar shows it."""
+        return " records"
+
+    @property
+    def files(self) -> Sequence[str]:
+        """The files that a source itself lists or reads. A cache that is built from it depends on them."""
+        return ()
+
     def elements(self, when: When) -> Iterator[Any]:
         return (element for _, _, element in self.tracked(when) if element is not NOTHING)
 
@@ -335,6 +345,10 @@ class Follower(Op):
     @property
     def source_length(self) -> int | None:
         return self.parent.source_length
+
+    @property
+    def source_unit(self) -> str:
+        return self.parent.source_unit
 
 
 def through(op: Indexed, parent: Indexed) -> Beneath:

@@ -159,6 +159,10 @@ Queue queue_take(void);
 void queue_return(Queue queue);
 void queue_read(Queue *queue, int file, Range *ranges, int count); /* what it leaves undone is the caller's to read */
 
+/* tfrecord.c */
+PyObject *py_unframe(PyObject *, PyObject *);
+PyObject *py_example(PyObject *, PyObject *);
+
 /* gather.c, batch.c, ranges.c */
 PyObject *py_read(PyObject *, PyObject *);
 PyObject *py_scatter(PyObject *, PyObject *);

@@ -1,0 +1,143 @@
+/* TFRecord frames, and the tf.train.Example in them. Both give up at anything unusual, and Python says what it was. */
+#include "kernel.h"
+
+#define HEADER_BYTES 12
+#define MAX_FEATURES 4096
+
+static bool matches(uint32_t crc, const uint8_t *stated) {
+    return (uint32_t)((crc >> 15 | crc << 17) + 0xa282ead8u) == (uint32_t)load_int(stated, CRC_BYTES);
+}
+
+/* The next frame's payload. NULL with no error if the frame is not whole, or fails a checksum. */
+static PyObject *unframe(Cursor *cursor) {
+    Cursor header, data, checksum;
+    if (!read_bytes(cursor, HEADER_BYTES, &header) ||
+        !matches(crc_extend(0, header.at, 8, header.end, NULL), header.at + 8) ||
+        !read_bytes(cursor, (uint64_t)load_int(header.at, 8), &data) || !read_bytes(cursor, CRC_BYTES, &checksum))
+        return NULL;
+    PyObject *payload = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)remaining(data));
+    if (payload && !matches(crc_extend(0, data.at, remaining(data), data.end, PyBytes_AsString(payload)), checksum.at))
+        Py_CLEAR(payload);
+    return payload;
+}
+
+PyObject *py_unframe(PyObject *self, PyObject *args) {
+    Py_buffer view;
+    if (!PyArg_ParseTuple(args, "y*", &view)) return NULL;
+    const uint8_t *start = view.buf, *done = start;
+    Cursor cursor = {start, start + view.len};
+    PyObject *payloads = PyList_New(0), *payload;
+    while (payloads && (payload = unframe(&cursor))) {
+        if (PyList_Append(payloads, payload)) Py_CLEAR(payloads);
+        Py_DECREF(payload);
+        done = cursor.at;
+    }
+    Py_ssize_t size = done - start;
+    PyBuffer_Release(&view);
+    if (PyErr_Occurred()) Py_CLEAR(payloads);
+    return payloads ? Py_BuildValue("Nn", payloads, size) : NULL;
+}
+
+/* Every field of an Example that protobuf writes is of one kind: a tag, a length, and so many bytes. */
+static bool read_field(Cursor *cursor, int number, Cursor *field) {
+    Cursor tag;
+    if (!read_bytes(cursor, 1, &tag) || *tag.at != (number << 3 | 2) || !read_blob(cursor, field)) return false;
+    return field->at - tag.end <= 5; /* protobuf takes no longer spelling of a length */
+}
+
+/* The one field of a message, which may be left out if it is empty. */
+static bool read_only_field(Cursor message, int number, Cursor *field) {
+    *field = message;
+    return !remaining(message) || (read_field(&message, number, field) && !remaining(message));
+}
+
+/* The functions below give NULL with no error to give up. */
+
+static PyObject *bytes_list(Cursor cursor) {
+    PyObject *list = PyList_New(0);
+    while (list && remaining(cursor)) {
+        Cursor data;
+        PyObject *item = NULL;
+        if (read_field(&cursor, 1, &data)) item = PyBytes_FromStringAndSize((char *)data.at, remaining(data));
+        if (!item || PyList_Append(list, item)) Py_CLEAR(list);
+        Py_XDECREF(item);
+    }
+    return list;
+}
+
+static PyObject *float_list(Cursor packed) {
+    npy_intp count = remaining(packed) / 4;
+    PyObject *array = remaining(packed) % 4 ? NULL : PyArray_SimpleNew(1, &count, NPY_FLOAT32);
+    if (array) memcpy(PyArray_DATA((PyArrayObject *)array), packed.at, remaining(packed));
+    return array;
+}
+
+static PyObject *int64_list(Cursor packed) {
+    if (remaining(packed) && packed.end[-1] >= 0x80) return NULL; /* so that no number runs past the end */
+    npy_intp count = 0;
+    for (const uint8_t *at = packed.at; at < packed.end; at++) count += *at < 0x80;
+    PyObject *array = PyArray_SimpleNew(1, &count, NPY_INT64);
+    uint64_t *values = array ? PyArray_DATA((PyArrayObject *)array) : NULL;
+    for (npy_intp i = 0; array && i < count; i++) {
+        uint64_t value = 0;
+        int shift = 0;
+        for (; *packed.at >= 0x80 && shift < 63; shift += 7) value |= (uint64_t)(*packed.at++ & 0x7f) << shift;
+        if (shift == 63 && *packed.at > 1) Py_CLEAR(array);
+        else values[i] = value | (uint64_t)*packed.at++ << shift;
+    }
+    return array;
+}
+
+static PyObject *feature_values(Cursor feature) {
+    enum { BYTES_LIST = 1, FLOAT_LIST, INT64_LIST };
+    Cursor list, packed;
+    int kind = remaining(feature) ? *feature.at >> 3 : BYTES_LIST;
+    if (kind < BYTES_LIST || kind > INT64_LIST || !read_only_field(feature, kind, &list)) return NULL;
+    if (kind == BYTES_LIST) return bytes_list(list);
+    if (!read_only_field(list, 1, &packed)) return NULL;
+    return kind == FLOAT_LIST ? float_list(packed) : int64_list(packed);
+}
+
+typedef struct {
+    Cursor name, feature;
+} Entry;
+
+/* UTF-8 sorts by its bytes as Python sorts the text. */
+static int by_name(const void *first, const void *second) {
+    Cursor a = ((const Entry *)first)->name, b = ((const Entry *)second)->name;
+    int order = memcmp(a.at, b.at, remaining(a) < remaining(b) ? remaining(a) : remaining(b));
+    return order ? order : (remaining(a) > remaining(b)) - (remaining(a) < remaining(b));
+}
+
+static PyObject *features(Cursor map, Entry *entries) {
+    Py_ssize_t count = 0;
+    for (Cursor entry; remaining(map); count++)
+        if (count == MAX_FEATURES || !read_field(&map, 1, &entry) || !read_field(&entry, 1, &entries[count].name) ||
+            !read_only_field(entry, 2, &entries[count].feature))
+            return NULL;
+    qsort(entries, count, sizeof *entries, by_name);
+    PyObject *dict = PyDict_New();
+    for (Py_ssize_t i = 0; dict && i < count; i++) {
+        PyObject *name = PyUnicode_DecodeUTF8((const char *)entries[i].name.at, remaining(entries[i].name), NULL);
+        PyObject *values = name ? feature_values(entries[i].feature) : NULL;
+        if (!values || PyDict_SetItem(dict, name, values) || PyDict_Size(dict) == i) Py_CLEAR(dict);
+        Py_XDECREF(name);
+        Py_XDECREF(values);
+    }
+    return dict;
+}
+
+PyObject *py_example(PyObject *self, PyObject *payload) {
+    char *data;
+    Py_ssize_t size;
+    if (PyBytes_AsStringAndSize(payload, &data, &size)) return NULL;
+    Cursor map;
+    if (!read_only_field((Cursor){(uint8_t *)data, (uint8_t *)data + size}, 1, &map)) Py_RETURN_NONE;
+    size_t most = remaining(map) / 2 + 1; /* an entry takes two bytes or more */
+    Entry *entries = malloc((most < MAX_FEATURES ? most : MAX_FEATURES) * sizeof *entries);
+    if (!entries) return PyErr_NoMemory();
+    PyObject *record = features(map, entries);
+    free(entries);
+    if (PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_UnicodeDecodeError)) PyErr_Clear();
+    return record || PyErr_Occurred() ? record : Py_NewRef(Py_None);
+}

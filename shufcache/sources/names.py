@@ -1,0 +1,35 @@
+"""What a file's name says of its format and its compression, in any letter case."""
+
+import os
+import re
+
+_COMPRESSIONS = {
+    "gzip": ("gz", "gzip", "tgz"),
+    "bz2": ("bz2", "tbz2"),
+    "xz": ("xz", "txz"),
+    "zstd": ("zst", "zstd", "tzst"),
+    "zlib": ("zlib", "zz"),
+}
+_FORMATS = {
+    "text": ("txt", "text"),
+    "jsonl": ("jsonl", "ndjson", "jsonlines"),
+    "tfrecord": ("tfrecord", "tfrecords", "tfrec", "tfr", "record"),
+    "tar": ("tar", "tgz", "tbz2", "txz", "tzst"),
+    "parquet": ("parquet", "parq", "pq"),
+}
+_SHARD = re.compile(r"[-._]\d+(-of-\d+)?$")  # as in train.tfrecord-00003-of-00016
+
+
+def _meaning(name: str, table: dict[str, tuple[str, ...]]) -> str | None:
+    suffix = os.path.splitext(_SHARD.sub("", name))[1][1:].lower()
+    return next((meaning for meaning, suffixes in table.items() if suffix in suffixes), None)
+
+
+def compression_of(path: str) -> str | None:
+    return _meaning(path, _COMPRESSIONS)
+
+
+def format_of(path: str) -> str | None:
+    if (found := _meaning(path, _FORMATS)) or not compression_of(path):
+        return found
+    return _meaning(os.path.splitext(_SHARD.sub("", path))[0], _FORMATS)
