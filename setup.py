@@ -1,6 +1,7 @@
 """Builds the C kernel. It is optional: without a compiler the package installs and uses the NumPy twin."""
 
 import os
+import sysconfig
 from glob import glob
 
 import numpy
@@ -16,4 +17,7 @@ kernel = Extension(
     optional=True,
 )
 
-setup(ext_modules=[kernel], options={"bdist_wheel": {"py_limited_api": "cp311"}})
+if sysconfig.get_config_var("Py_GIL_DISABLED"):  # the kernel relies on the GIL, and on a stable ABI that needs it
+    setup()
+else:
+    setup(ext_modules=[kernel], options={"bdist_wheel": {"py_limited_api": "cp311"}})
