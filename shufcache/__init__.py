@@ -12,6 +12,7 @@ from shufcache.errors import (
     ShufcacheError,
     UnsupportedTypeError,
 )
+from shufcache.exporting.shards import export
 from shufcache.pipeline.factories import from_iterable, from_sequence, list_files
 from shufcache.pipeline.stream import Dataset, Stream
 
@@ -27,6 +28,7 @@ __all__ = [
     "Stream",
     "UnsupportedTypeError",
     "cache",
+    "export",
     "from_iterable",
     "from_sequence",
     "list_files",

@@ -11,6 +11,7 @@ from shufcache._native import kernel
 from shufcache._native.types import PART, Buffers, Ints
 from shufcache.build import Build, Home, open_build
 from shufcache.codec.decoder import Decoder
+from shufcache.codec.rebuilding import Rebuilder
 from shufcache.collate import collate
 from shufcache.errors import CacheChangedError, CorruptCacheError
 from shufcache.folder import MANIFEST
@@ -23,8 +24,8 @@ _FETCH_BYTES = 4 << 20  # what fetching decompresses at one time, when records g
 
 
 class Reader:
-    def __init__(self, build: Build) -> None:
-        self.build, self.store = build, build.store
+    def __init__(self, build: Build, rebuilder: type[Rebuilder] = Rebuilder) -> None:
+        self.build, self.store, self._rebuilder = build, build.store, rebuilder
         self.part_tables = [part.layouts for part in build.manifest.parts]
         raw_size = sum(part.raw_size for part in build.manifest.parts)
         self._fetch_records = max(1, _FETCH_BYTES * self.store.count // max(raw_size, 1))
@@ -32,7 +33,7 @@ class Reader:
     @cached_property
     def decoder(self) -> Decoder:
         try:
-            return Decoder(self.part_tables)
+            return Decoder(self.part_tables, self._rebuilder)
         except CorruptCacheError:
             raise CorruptCacheError(
                 f"{self.store.where(MANIFEST)} is damaged: it has a layout that is not valid. "
@@ -95,9 +96,9 @@ class Stored(Leaf):
         if self._closed:
             raise ValueError(f"The cache {self.home} is closed. Open it again with cache() or load().")
 
-    def bind(self, build: Build | None) -> Reader:
+    def bind(self, build: Build | None, rebuilder: type[Rebuilder] = Rebuilder) -> Reader:
         self.require_open()
-        reader = self._reader = Reader(build or self._find())
+        reader = self._reader = Reader(build or self._find(), rebuilder)
         return reader
 
     def close(self) -> None:
@@ -118,9 +119,10 @@ class Stored(Leaf):
         return lambda number: (self._reader or self.reader).one(number)
 
     def records(self, blocks: Blocks, when: When) -> Iterator[Any]:
-        return chain.from_iterable(self._runs(blocks, when))
+        return chain.from_iterable(self.runs(blocks, when))
 
-    def _runs(self, blocks: Blocks, when: When) -> Iterator[list[Any]]:
+    def runs(self, blocks: Blocks, when: When) -> Iterator[list[Any]]:
+        """The same records in lists, which are short where records are large."""
         for fetched in when.own(self.reader.store.stream(self.reader.pieces(blocks), self.budget)):
             yield from self.reader.runs(*fetched)
 

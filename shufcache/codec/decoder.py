@@ -10,6 +10,7 @@ from shufcache._native import kernel
 from shufcache._native.types import Cursor, malformed
 from shufcache.codec import layouts
 from shufcache.codec.batcher import Batcher
+from shufcache.codec.rebuilding import Rebuilder
 from shufcache.padding import Padding
 
 _NO_PARTS = np.empty((0, 2), np.int64)
@@ -18,10 +19,12 @@ _NO_PARTS = np.empty((0, 2), np.int64)
 class Decoder:
     """Decodes the records of some parts, given the table of layouts that each part uses."""
 
-    def __init__(self, part_tables: Sequence[tuple[bytes, ...]]) -> None:
+    def __init__(self, part_tables: Sequence[tuple[bytes, ...]], rebuilder: type[Rebuilder] = Rebuilder) -> None:
+        self._rebuilder = rebuilder
         tables = dict.fromkeys(part_tables)
         firsts = dict(zip(tables, accumulate(map(len, tables), initial=0), strict=False))
-        parsed = {layout: layouts.parse(layout) for layout in {layout for table in tables for layout in table}}
+        distinct = {layout for table in tables for layout in table}
+        parsed = {layout: layouts.parse(layout, rebuilder) for layout in distinct}
         self._trees = tuple(parsed[layout] for table in tables for layout in table)
         self._tables = np.array([(firsts[table], len(table)) for table in part_tables], np.int64).reshape(-1, 2)
         self._plain: Batcher | None = None
@@ -47,8 +50,8 @@ class Decoder:
             raise malformed()
         if number:
             return kernel.parse(self.plan, first + number - 1, cursor.rest())
-        return decode_alone(cursor.blob(), cursor.rest())
+        return decode_alone(cursor.blob(), cursor.rest(), self._rebuilder)
 
 
-def decode_alone(layout: bytes | memoryview, values: bytes) -> Any:
-    return kernel.parse(kernel.compile((layouts.parse(layout),), _NO_PARTS), 0, values)
+def decode_alone(layout: bytes | memoryview, values: bytes, rebuilder: type[Rebuilder] = Rebuilder) -> Any:
+    return kernel.parse(kernel.compile((layouts.parse(layout, rebuilder),), _NO_PARTS), 0, values)

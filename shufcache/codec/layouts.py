@@ -40,15 +40,15 @@ class Table(dict[bytes, bytes]):
         self._size -= len(self.popitem()[0])
 
 
-def parse(layout: bytes | memoryview) -> Tree:
+def parse(layout: bytes | memoryview, rebuilder: type[Rebuilder] = Rebuilder) -> Tree:
     cursor = Cursor(layout)
-    tree = _parse(cursor, 0)
+    tree = _parse(cursor, 0, rebuilder)
     if cursor.remaining:
         raise malformed()
     return tree
 
 
-def _parse(cursor: Cursor, depth: int) -> Tree:
+def _parse(cursor: Cursor, depth: int, rebuilder: type[Rebuilder]) -> Tree:
     code = chr(cursor.take(1)[0])
     if code in _LEAF_NAMES:
         return Tree(code)
@@ -61,10 +61,10 @@ def _parse(cursor: Cursor, depth: int) -> Tree:
     for _ in range(1 if code == op.SEQUENCE else cursor.varint()):
         if code == op.DICT:
             keys.append(cursor.text())
-        children.append(_parse(cursor, depth + 1))
+        children.append(_parse(cursor, depth + 1, rebuilder))
     if len(set(keys)) < len(keys) or (code == op.SEQUENCE and not _takes_bytes(children[0])):
         raise malformed()
-    detail = Rebuilder(tag, len(children)) if code == op.WRAPPED else tuple(keys)
+    detail = rebuilder(tag, len(children)) if code == op.WRAPPED else tuple(keys)
     return Tree(code, detail, 0, tuple(children))
 
 

@@ -1,0 +1,85 @@
+"""`cat`: records as lines."""
+
+import io
+import os
+import stat
+import sys
+from collections.abc import Callable
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+
+from shufcache.adapt.progress import progress_bar
+from shufcache.cli.reading import Epoch
+from shufcache.cli.running import remark
+from shufcache.cli.terminal import inert_lines
+from shufcache.exporting.jsonl import Json, json_bytes
+
+
+class _Shown(Json):
+    """JSON for looking at. Unlike an export, it has a form for every value."""
+
+    def __init__(self) -> None:
+        super().__init__(allow_nan=True)
+
+    def with_text_keys(self, mapping: dict[Any, Any]) -> Any:
+        named = {str(key) if isinstance(key, str) else self.text(key): member for key, member in mapping.items()}
+        return named if len(named) == len(mapping) else list(mapping.items())
+
+    def of_bytes(self, data: bytes) -> Any:
+        try:
+            return {"$utf8": data.decode()} if b"\0" not in data else super().of_bytes(data)
+        except UnicodeDecodeError:
+            return super().of_bytes(data)
+
+    def of_other(self, value: Any) -> Any:
+        return [self.of_other(row) for row in value] if isinstance(value, np.ndarray) and value.ndim else str(value)
+
+
+class _Lines:
+    def __init__(self) -> None:
+        self._json, self._warned = _Shown().text, False
+
+    def of_json(self, run: list[Any]) -> bytes:
+        return json_bytes("\n".join([*map(self._json, run), ""]))
+
+    def of_text(self, run: list[Any]) -> bytes:
+        try:
+            text = "\n".join([*run, ""])
+        except TypeError:  # a record whose layout was too large for the table
+            return self.of_text([each if type(each) is str else self._json(each) for each in run])
+        try:
+            data = text.encode()
+        except UnicodeEncodeError:
+            self._warn("has a lone surrogate, which is printed as an escape")
+            data = json_bytes(text)
+        if np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")) > len(run):
+            self._warn("has a line break, and so takes more than one line")
+        return data
+
+    def _warn(self, fault: str) -> None:
+        if not self._warned:
+            self._warned = True
+            remark(f"A record {fault}. --json prints each record exactly, on one line.")
+
+
+def print_records(epoch: Epoch, limit: int | None, as_json: bool) -> None:
+    if sys.stdout is None:
+        raise ValueError("Standard output is closed.")
+    lines = _Lines()
+    encode: Callable[[list[Any]], bytes] = lines.of_json
+    if not as_json and epoch.reader.decoder.fields() == {"": "str"}:
+        encode = lines.of_text
+    on_terminal, total = sys.stdout.isatty(), min(len(epoch.records), sys.maxsize if limit is None else limit)
+    # Under PYTHONUNBUFFERED, sys.stdout.buffer is a raw file, whose write() may take only part of what it is given.
+    out = io.BufferedWriter(io.FileIO(sys.stdout.fileno(), "w", closefd=False))
+    # A bar would be drawn among the records on a terminal, also where a pipe leads there.
+    to_file = stat.S_ISREG(os.fstat(out.fileno()).st_mode)
+    with closing(out), progress_bar(None if to_file else False, "cat", " records", total) as show:
+        done = 0
+        for run in epoch.runs(limit):
+            data = encode(run)
+            out.write(inert_lines(data.decode()).encode() if on_terminal else data)
+            out.flush()
+            show(done := done + len(run))

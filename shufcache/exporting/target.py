@@ -1,0 +1,87 @@
+"""An export's folder: which names in it are shufcache's, and how drafts come to bear them."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from shufcache import disk
+from shufcache.folder import foreign_names
+
+MAX_SHARDS = 99_999  # the names have five digits, and must sort in order
+_LOCK = ".shufcache-export.lock"
+_DRAFT = re.compile(r"\.shufcache-export-\d+\.draft")  # hidden, and matched by no pattern that readers are given
+_FINAL = re.compile(r"shufcache-\d{5}-of-\d{5}\.(tfrecord|idx|tar|jsonl)")
+
+
+class Target:
+    def __init__(self, path: str | os.PathLike[str], format: str) -> None:
+        if not isinstance(path, str | os.PathLike):
+            raise TypeError(f"An export's path is a str or a Path, not {type(path).__name__}.")
+        text = os.fsdecode(path)
+        if not text or re.match(r"\w{2,}:/", text):
+            raise ValueError("An export is written to a local folder. Give its path, and upload the files afterwards.")
+        self.path, self._format = Path(text).expanduser().absolute(), format
+        self._drafts: dict[Path, Path] = {}  # by final name
+
+    def __str__(self) -> str:
+        return repr(str(self.path))
+
+    def name(self, shard: int, shards: int) -> Path:
+        return self.path / f"shufcache-{shard:05d}-of-{shards:05d}.{self._format}"
+
+    def draft(self, final: Path) -> disk.Appender:
+        """A file that takes this name when the export is complete."""
+        self._drafts[final] = self.path / f".shufcache-export-{len(self._drafts)}.draft"
+        return disk.Appender(self._drafts[final])
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Be the folder's only writer, and commit the drafts unless an error comes."""
+        import filelock  # here, since it is slow to import
+
+        self._refuse_other_content()
+        disk.make_folder(self.path)
+        try:
+            lock = filelock.FileLock(self.path / _LOCK)
+            lock.acquire(timeout=0)
+        except filelock.Timeout:
+            raise BlockingIOError(f"Another export is writing to {self}. Wait for it, or choose another.") from None
+        try:
+            self._refuse_other_content()
+            self._remove(_DRAFT)
+            yield
+            self._commit()
+        finally:
+            with suppress(OSError):
+                self._remove(_DRAFT)
+                os.unlink(self.path / _LOCK)  # while it is held: whoever has it open finds it gone, and makes another
+            lock.release()
+
+    def _refuse_other_content(self) -> None:
+        """Among other files, a reader's pattern could match more than the export. Those put beside one may stay."""
+        try:
+            names = sorted(os.listdir(self.path))
+        except FileNotFoundError:
+            return
+        except NotADirectoryError:
+            raise ValueError(f"An export is a folder, but {self} is a file or lies in one. Choose another.") from None
+        formats = {found[1].replace("idx", "tfrecord") for found in map(_FINAL.fullmatch, names) if found}
+        if others := formats - {self._format}:
+            raise ValueError(f"{self} holds an export as {min(others)}. Give each format a folder of its own.")
+        foreign = [name for name in foreign_names(names) if name != _LOCK]
+        if foreign and not formats and not any(map(_DRAFT.fullmatch, names)):
+            raise ValueError(f"{self} holds other files, such as {foreign[0]!r}. Export to a new or empty folder.")
+
+    def _remove(self, pattern: re.Pattern[str]) -> None:
+        for name in sorted(filter(pattern.fullmatch, os.listdir(self.path)), reverse=True):
+            os.unlink(self.path / name)
+
+    def _commit(self) -> None:
+        """Every old name goes before a new one comes, so that no crash leaves files of two exports."""
+        self._remove(_FINAL)
+        disk.sync(self.path)
+        for final in sorted(self._drafts):  # an index before its records
+            os.replace(self._drafts[final], final)
+        disk.sync(self.path)
