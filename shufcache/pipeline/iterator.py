@@ -1,13 +1,16 @@
-"""One pass over a pipeline."""
+"""One pass over a pipeline, and one read of several positions."""
 
 import warnings
 from collections.abc import Generator, Mapping
+from dataclasses import replace
 from typing import Any, Self
 
+from shufcache._native.types import Ints
 from shufcache.pipeline import epochs, state
 from shufcache.pipeline.base import Pipeline
 from shufcache.pipeline.epochs import Place
-from shufcache.pipeline.ops import Running, When
+from shufcache.pipeline.mapping import Map
+from shufcache.pipeline.ops import Block, Op, Running, When
 
 
 class PassIterator:
@@ -57,7 +60,7 @@ def _run(pipeline: Pipeline, place: Place) -> Generator[Any, None, None]:
     op = state.resumed_op(pipeline, place)
     place.total = op.cardinality  # this opens the caches, so a pass that cannot start takes no epoch
     if place.epoch is None:
-        _warn_if_out_of_step(pipeline)
+        warn_if_out_of_step(pipeline)
     epoch = epochs.begin(pipeline._clocks, place) if place.epoch is None else place.epoch
     running = Running()
     try:
@@ -67,7 +70,7 @@ def _run(pipeline: Pipeline, place: Place) -> Generator[Any, None, None]:
         running.close()
 
 
-def _warn_if_out_of_step(pipeline: Pipeline) -> None:
+def warn_if_out_of_step(pipeline: Pipeline) -> None:
     unsure = [clock for clock in pipeline._clocks if clock.last and clock.last.left_early and not clock.warned]
     sharded = (each._step.arguments["num_shards"] > 1 for each in pipeline._lineage() if each._step.name == "shard")
     if unsure and any(sharded) and pipeline._op.random:
@@ -79,3 +82,23 @@ def _warn_if_out_of_step(pipeline: Pipeline) -> None:
             "Call set_epoch(e) before each pass, or iterate epoch(e).",
             stacklevel=4,
         )
+
+
+def picked(pipeline: Pipeline, positions: Ints, epoch: int, collated: bool = False) -> Any:
+    """The elements of a Dataset at these positions, as a list or as one batch. No count moves."""
+    starts_processes = any(each._step.arguments.get("processes") for each in pipeline._lineage())
+    op: Any = _in_this_process(pipeline._op) if starts_processes else pipeline._op
+    running = Running()
+    blocks, when = iter([Block(positions, 0)]), When(epoch, 0, running)
+    try:
+        return next(op.batches(blocks, when, None)) if collated else list(op.records(blocks, when))
+    finally:
+        running.close()
+
+
+def _in_this_process(op: Op) -> Op:
+    """Starting processes for one read would take far longer than the read."""
+    op = op.rewired(*map(_in_this_process, op.inputs))
+    if isinstance(op, Map) and op.mapper.processes:
+        return replace(op, mapper=replace(op.mapper, workers=0, processes=False))
+    return op

@@ -5,6 +5,8 @@ import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self, SupportsIndex, TypeVar
 
+import numpy as np
+
 from shufcache import arguments as check
 from shufcache.errors import NotIndexableError
 from shufcache.padding import Padding
@@ -23,7 +25,7 @@ from shufcache.pipeline import (
 )
 from shufcache.pipeline.base import Pipeline
 from shufcache.pipeline.epochs import Clock
-from shufcache.pipeline.iterator import PassIterator
+from shufcache.pipeline.iterator import PassIterator, picked
 from shufcache.pipeline.ops import Indexed, Op, When
 from shufcache.pipeline.steps import Step, step
 
@@ -398,8 +400,23 @@ class Dataset(Stream):
             op, epoch = self._op, epochs.indexed_epoch(self._clocks)
             self._getter = op, epoch, (length := op.length), (get := op.getter(When(epoch)))
         if not -length <= index < length:
-            raise IndexError(f"Position {index} is out of range for {length} elements.")
+            raise _out_of_range(index, length)
         return get(index % length)
+
+    def __getitems__(self, positions: Iterable[SupportsIndex]) -> list[Any]:
+        """`[self[i] for i in positions]` in one read. A torch DataLoader calls this for each batch.
+
+        >>> sc.from_sequence(["a", "b", "c"]).__getitems__([2, 0, -1])
+        ['c', 'a', 'c']
+        """
+        indices, length = list(map(operator.index, positions)), len(self)
+        if not indices:
+            return []
+        for index in (min(indices), max(indices)):
+            if not -length <= index < length:
+                raise _out_of_range(index, length)
+        elements: list[Any] = picked(self, np.array(indices, np.int64) % length, epochs.indexed_epoch(self._clocks))
+        return elements
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name != "_getter"}
@@ -475,6 +492,10 @@ class Dataset(Stream):
         op = buckets.bucketed(self._op.beneath()[0], length_fn, size, tokens, seed)
         call = step("bucket_batch", length_fn=length_fn, size=size, max_tokens=tokens, seed=seed, found=op.members)
         return self._like(shuffling.Shuffle(op, seed, reshuffle=True), call)
+
+
+def _out_of_range(index: int, length: int) -> IndexError:
+    return IndexError(f"Position {index} is out of range for {length} elements.")
 
 
 def _window(op: Indexed) -> Dataset:

@@ -1,0 +1,336 @@
+"""A PyTorch DataLoader that reads whole batches, shards itself, reshuffles and resumes."""
+
+import copy
+import warnings
+from collections.abc import Callable, Generator, Iterator, Mapping, MutableMapping
+from itertools import islice, repeat
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import data as base
+
+from shufcache import arguments as check
+from shufcache import kinds
+from shufcache._dealing import End, Job, Plan, Progress, Rank, Remainder, Tickets, Worker, can_stride, ordered, strided
+from shufcache.collate import collate
+from shufcache.errors import NotIndexableError
+from shufcache.pipeline.batching import groups
+from shufcache.pipeline.factories import from_sequence
+from shufcache.pipeline.iterator import picked
+from shufcache.pipeline.stream import Dataset, Stream
+
+__all__ = ["DataLoader"]
+
+_WORKER_OPTIONS = (
+    *("num_workers", "pin_memory", "pin_memory_device", "timeout", "worker_init_fn"),
+    *("multiprocessing_context", "generator", "prefetch_factor", "persistent_workers"),
+)
+_REFUSED = {
+    "sampler": (None, "The order is the data's own: use its shuffle(), select(), sample() or shard()."),
+    "batch_sampler": (None, "Batch the data with bucket_batch() or padded_batch(), and pass batch_size=None."),
+    "in_order": (True, "Batches always come in order, so that a state can say which of them were received."),
+}
+
+
+class DataLoader(base.DataLoader[Any]):
+    """Batches of tensors from a Dataset or a Stream. Each pass is this loader's next epoch.
+
+    In a process group each rank gets its own share, unless the pipeline has a `shard()` already. `remainder` is as in
+    `shard()`. Pass `batch_size=None` for data that is batched already. The other arguments are torch's, but for
+    `sampler`, `batch_sampler` and `in_order=False`.
+
+    >>> loader = DataLoader(sc.cache({"y": n} for n in range(6)).adapt(), batch_size=3)
+    >>> [batch["y"] for batch in loader]
+    [tensor([3, 1, 0]), tensor([4, 2, 5])]
+    """
+
+    def __new__(cls, *args: Any, **options: Any) -> Any:
+        # To predict, Lightning calls the class again, with a batch sampler that records what our sampler gives it.
+        batches = options.get("batch_sampler")
+        if not isinstance(sampler := getattr(batches, "sampler", None), _RankSampler):
+            return super().__new__(cls)
+        dataset = _Elements(sampler.progress, sampler.progress.upcoming)
+        kept = {name: options[name] for name in _WORKER_OPTIONS if name in options}
+        return base.DataLoader(dataset, batch_sampler=batches, collate_fn=_Finish(sampler.progress.plan), **kept)
+
+    def __init__(
+        self,
+        data: Stream,
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        *,
+        num_workers: int = 0,
+        remainder: Remainder = "pad",
+        drop_last: bool = False,
+        collate_fn: Callable[[Any], Any] | None = None,
+        **options: Any,
+    ) -> None:
+        if not isinstance(data, Stream):
+            raise TypeError(
+                f"This DataLoader reads a shufcache Dataset or Stream, not {type(data).__name__}. "
+                "Store it with cache(source, path).adapt(), or wrap it with from_sequence() or from_iterable()."
+            )
+        for name, (default, cure) in _REFUSED.items():
+            if options.pop(name, default) is not default:
+                raise ValueError(f"shufcache's DataLoader does not take this {name}. {cure}")
+        if isinstance(options.get("dataset"), _Records):  # Lightning, making a Stream's loader again
+            del options["dataset"]
+        collate_fn = collate_fn.given if isinstance(collate_fn, _Finish) else collate_fn
+        if collate_fn is not None:
+            check.function("collate_fn", collate_fn)
+        batch_size = None if batch_size is None else check.integer("batch_size", batch_size, 1)
+        if check.integer("num_workers", num_workers) > 1 and not can_stride(data):
+            warnings.warn(
+                f"A Stream cannot be divided among workers, so one worker reads it, not {num_workers}. "
+                "Use map(fn, workers=...) for parallel work, or store it with .cache(path).adapt().",
+                stacklevel=2,
+            )
+            num_workers = 1
+        self.data = ordered(data, shuffle)
+        self.remainder = check.choice("remainder", remainder, ("keep", "drop", "pad"))
+        plan = Plan(self.data, batch_size, check.flag("drop_last", drop_last), collate_fn, remainder)
+        self._progress = progress = Progress(plan)
+        self._persistent: base.DataLoader[Any] | None = None
+
+        # Frameworks read the public attributes, and Accelerate builds a loader of its own from them.
+        indexed = isinstance(data, Dataset)
+        super().__init__(
+            _Elements(progress) if indexed else _Records(progress),
+            batch_size,
+            num_workers=num_workers,
+            drop_last=drop_last,
+            collate_fn=_Finish(plan, lists=not indexed),
+            **options,
+        )
+        batches = _Batches(_EpochSampler(progress), batch_size, drop_last) if indexed else None
+        vars(self).update(sampler=_RankSampler(progress), batch_sampler=batches)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("data", "remainder", "collate_fn") and name in vars(self):
+            raise ValueError(f"{name} cannot be changed once the loader is made. Pass it to DataLoader().")
+        super().__setattr__(name, value)
+
+    def __len__(self) -> int:
+        """This rank's batches in a whole epoch, also when a state has shortened the next pass."""
+        length = self._progress.plan.pipeline(_rank()).cardinality
+        if not isinstance(length, int):
+            raise NotIndexableError(f"This loader has no length: its Stream is {'endless' if length else 'unsized'}.")
+        return length
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        # Nothing starts before the first batch is asked for: Lightning calls iter() first, and then sets the epoch.
+        return self._progress.run(_rank(), self._through_torch if self.num_workers or self.pin_memory else self._here)
+
+    def _here(self, job: Job) -> Generator[Any, None, None]:
+        finish = _Finish(self._progress.plan)
+        return (finish(element) for element in self._progress.plan.elements(job, job.start))
+
+    def _through_torch(self, job: Job) -> Generator[Any, None, None]:
+        plan = self._progress.plan
+        options = {name: getattr(self, name) for name in _WORKER_OPTIONS}
+        if not can_stride(plan.data):
+            options["num_workers"] = min(self.num_workers, 1)
+        worker: Any = Worker(plan, options["num_workers"])
+        inner: Any = self._persistent
+        if inner is None:
+            inner = base.DataLoader(worker, None, sampler=Tickets(), collate_fn=_Finish(plan), **options)
+            self._persistent = inner if self.persistent_workers else None
+        inner.sampler.job = job
+        for element in inner:
+            if element is End:
+                return
+            yield element
+            if inner.sampler.job is not job:
+                raise RuntimeError(
+                    "A later pass has taken over this loader's persistent workers. For two passes at once, "
+                    "make two loaders or set persistent_workers=False."
+                )
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make `epoch` the next pass's epoch. A loaded state of that very epoch stays in force.
+
+        >>> data = sc.from_sequence(range(5)).shuffle()
+        >>> loader = DataLoader(data, 5)
+        >>> loader.set_epoch(3)
+        >>> next(iter(loader)).tolist() == list(data.epoch(3))
+        True
+        """
+        self._progress.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the batches that the caller has received, as a small JSON-safe dict.
+
+        >>> first, second = (DataLoader(sc.from_sequence(range(6)), size) for size in (2, 4))
+        >>> next(iter(first))
+        tensor([0, 1])
+        >>> second.load_state_dict(first.state_dict())
+        >>> list(second)
+        [tensor([2, 3, 4, 5])]
+        """
+        return self._progress.saved(_rank())
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Have the next pass go on from a saved place. Rank 0's state serves every rank, and any number of them."""
+        self._progress.load(_rank(), state_dict)
+
+
+def _rank() -> Rank:
+    """Asked anew each time, since a loader is often made before its process group."""
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return Rank(torch.distributed.get_world_size(), torch.distributed.get_rank())
+    return Rank(1, 0)
+
+
+class _Finish:
+    """The last step for an element, which is a batch already unless `lists` says that it is a list of records."""
+
+    def __init__(self, plan: Plan, lists: bool = False) -> None:
+        self._plan, self._lists = plan, lists and plan.batch_size is not None
+
+    @property
+    def given(self) -> Callable[[Any], Any] | None:
+        return self._plan.collate
+
+    def __call__(self, element: Any) -> Any:
+        if self.given is None or element is End:
+            return _tensors(collate(element) if self._lists else element)
+        return self.given(element) if self._lists or self._plan.batch_size is None else element
+
+
+def _tensors(value: Any) -> Any:
+    """The same nesting, with a tensor for each NumPy array or number that torch has a dtype for."""
+    cls = type(value)
+    if isinstance(value, np.ndarray | np.generic):
+        return _tensor(value)
+    if cls is dict:
+        return {key: _tensors(item) for key, item in value.items()}
+    if cls is tuple or cls is list:
+        return value if set(map(type, value)) <= {str, bytes, int, float} else cls(map(_tensors, value))
+    if cls in kinds.REGISTERED:
+        return value
+    if isinstance(value, MutableMapping):
+        value = copy.copy(value)
+        value.update(_tensors(dict(value)))
+    elif kinds.is_named_tuple(cls) or kinds.is_dataclass(cls):
+        fields = kinds.field_names(cls)
+        extras = kinds.extra_names(value, fields)
+        return kinds.assemble(cls, fields, extras, _tensors(kinds.take_apart(value, fields, extras)))
+    return value
+
+
+def _tensor(value: Any) -> Any:
+    dtype = value.dtype
+    if dtype not in _DTYPES:
+        found = getattr(torch, dtype.name, None)
+        _DTYPES[dtype] = found if isinstance(found, torch.dtype) and not dtype.names else None
+    if (target := _DTYPES[dtype]) is None or isinstance(value, np.ma.MaskedArray):
+        return value
+    flags = value.flags
+    if type(value) is not np.ndarray or not (flags.carray and dtype.isnative):
+        value = np.array(value, dtype if dtype.isnative else dtype.newbyteorder("="), order="C")
+    if dtype.isbuiltin == 2:  # bfloat16 and its like, which NumPy knows only through ml_dtypes
+        return torch.from_numpy(value.view(f"u{dtype.itemsize}")).view(target)
+    return torch.from_numpy(value)
+
+
+_DTYPES: dict[np.dtype[Any], torch.dtype | None] = {}
+
+
+class _Following:
+    """A part of the loader on which a framework may set the epoch."""
+
+    def __init__(self, progress: Progress) -> None:
+        self.progress = progress
+
+    def set_epoch(self, epoch: int) -> None:
+        self.progress.follow(epoch)
+
+    def __len__(self) -> int:
+        return len(self.progress.plan.data)
+
+    def _whole_epoch(self) -> int:
+        """The next epoch, for a framework that deals all of it among the ranks itself."""
+        progress = self.progress
+        if progress.plan.own_shards > 1 and _rank().shards > 1:
+            raise ValueError("This pipeline has a shard(), so prepare() would shard it twice. Remove one of the two.")
+        if progress.loaded and (progress.loaded["taken"] or progress.loaded.get("offset")):
+            raise ValueError(
+                "A loader that went through prepare() cannot start from load_state_dict() in mid-epoch. "
+                "Leave it out of prepare(), or use its set_epoch() and Accelerate's skip_first_batches()."
+            )
+        return progress.upcoming
+
+
+class _RankSampler(_Following, base.DistributedSampler[int]):
+    """This rank's positions. Its base class tells Lightning that the loader is sharded."""
+
+    def _positions(self) -> Stream:
+        return self.progress.plan.share(_rank(), from_sequence(range(super().__len__())))
+
+    def __len__(self) -> int:
+        return len(self._positions())
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._positions())
+
+
+class _EpochSampler(_Following, base.Sampler[tuple[int, int]]):
+    """Every position, before sharding. Each carries its epoch, which so reaches persistent workers."""
+
+    def __iter__(self) -> Iterator[tuple[int, int]]:
+        yield from zip(range(len(self)), repeat(self._whole_epoch()))
+
+
+class _Batches(base.BatchSampler):
+    """Takes `batch_size=None` too, as batches of one: Accelerate loses a sampler that has no batch sampler."""
+
+    def __init__(self, sampler: Any, batch_size: Any, drop_last: bool) -> None:
+        self.sampler, self.batch_size, self.drop_last = sampler, batch_size, drop_last
+
+    def __len__(self) -> int:
+        return groups(len(self.sampler), self.batch_size or 1, self.drop_last) or 0  # type: ignore[arg-type]
+
+    def __iter__(self) -> Iterator[list[int]]:
+        keys = iter(self.sampler)
+        for _ in range(len(self)):
+            yield list(islice(keys, self.batch_size or 1))
+
+
+class _Elements(_Following, base.Dataset[Any]):
+    """A Dataset's loader's `dataset`. Given its epoch, here or with each position, it reads whole batches."""
+
+    def __init__(self, progress: Progress, epoch: int | None = None) -> None:
+        self.progress, self._epoch = progress, epoch
+
+    def __getitem__(self, position: int) -> Any:
+        return self.progress.plan.data.at(position)
+
+    def __getitems__(self, keys: list[Any]) -> Any:
+        plan, epoch = self.progress.plan, self._epoch
+        if isinstance(keys[0], tuple):
+            keys, epoch = [position for position, _ in keys], keys[0][1]
+        if epoch is None:  # someone else's loader, with someone else's collate function
+            return [self[position] for position in keys]
+        collated = plan.batch_size is not None and plan.collate is None
+        found = picked(plan.data, np.array(keys, np.int64), plan.epoch(epoch), collated)
+        if plan.batch_size is None:
+            return found[0]
+        return found if plan.collate is None else plan.collate(found)
+
+
+class _Records(_Following, base.IterableDataset[Any]):
+    """A Stream's loader's `dataset`: every element, before sharding."""
+
+    def __init__(self, progress: Progress) -> None:
+        self.progress = progress
+        self._epoch = torch.tensor(progress.upcoming).share_memory_()  # type: ignore[no-untyped-call]
+
+    def set_epoch(self, epoch: int) -> None:
+        super().set_epoch(epoch)
+        self._epoch.fill_(self._whole_epoch())
+
+    def __iter__(self) -> Iterator[Any]:
+        plan, worker = self.progress.plan, base.get_worker_info()
+        run, (turn, turns) = plan.batch_size or 1, (worker.id, worker.num_workers) if worker else (0, 1)
+        return strided(plan.data._op, plan.epoch(int(self._epoch)), turn * run, turns * run, run)
