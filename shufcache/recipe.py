@@ -43,7 +43,7 @@ def _outlines(lineage: list[Pipeline], random: bool) -> Iterator[str]:
             yield f"{stream._step.name}(inputs={len(stream._inputs)})"
         elif outline := stream._outline():
             # Beneath unshuffled(), a cache's order has no say in the records.
-            yield outline if stream._inputs or random else "cache()"
+            yield "cache()" if stream._step.name == "cache" and not random else outline
         elif joined and not stream._inputs:
             yield "source()"
 

@@ -21,6 +21,7 @@ TRIALS = {
     "damage": 10_000,
     "builders": 40,
     "fuzz": 20_000,
+    "parsers": 200_000,
 }
 
 

@@ -28,6 +28,7 @@ print(json.dumps(importlib.import_module("stress." + sys.argv[1]).run(int(sys.ar
         ("power_cuts", 1, "cuts"),
         ("damage", 200, "refused at the damaged records"),
         ("builders", 4, "rounds with a builder that is killed"),
+        ("parsers", 5000, "examples read"),
     ],
 )
 def test_a_share_of_a_trial_finds_no_violation(trial, cases, counted):
@@ -44,6 +45,7 @@ FAULTS = {
     "power_cuts": (1, "disk.Appender.sync = disk.Appender.flush"),
     "damage": (20, "sc.Cache.verify = lambda self: []"),
     "builders": (1, "filelock.FileLock.acquire = lambda *arguments, **options: None"),
+    "parsers": (200, "sc.sources.compression.ERRORS = ()"),
 }
 
 

@@ -3,6 +3,7 @@
 import codecs
 import io
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from tempfile import SpooledTemporaryFile
 from typing import BinaryIO
@@ -80,7 +81,9 @@ def _texts(content: Content, encoding: str) -> Iterator[tuple[str, str | None]]:
         except UnicodeError as error:
             bad = len(error.object) - error.start if isinstance(error, UnicodeDecodeError) else len(data)
             decoder.setstate(state)
-            text, ended = decoder.decode(data[:-bad]), True
+            text, ended = "", True
+            with suppress(UnicodeError):  # UTF-16 without a BOM has no good beginning either
+                text = decoder.decode(data[:-bad])
             problem = (
                 f"{content.at(content.offset - bad)} is not valid {encoding}. "
                 "Give the file's encoding, such as 'cp1252' or 'utf-16', or save it as UTF-8."

@@ -1,0 +1,138 @@
+"""Which files a pattern means, and the sources that have a record for each."""
+
+import os
+
+import pytest
+
+import shufcache as sc
+from shufcache.sources import files, image_folder, text_lines
+from shufcache.sources.names import format_of
+
+
+@pytest.fixture(autouse=True)
+def _in_the_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def paths(source):
+    return [record["path"].replace(os.sep, "/") for record in source]
+
+
+def test_files_are_sorted_whole_and_read_once_however_they_are_spelled(write):
+    for name in ("b", "a.gz", "sub/c", "[x]", ".hidden", "sub/.git/d"):
+        write(f"set/{name}", name.encode())
+    expected = [
+        {"path": os.path.normpath(f"set/{name}"), "data": name.encode()} for name in ("[x]", "a.gz", "b", "sub/c")
+    ]
+    assert list(files("set")) == list(files(["set/**", "./set/b", "set/[x]", "set/"])) == expected
+    assert len(files(["set/b", os.path.abspath("set/b")])) == 1
+
+
+def test_a_range_of_shards_notices_a_missing_one(write):
+    for n in range(8, 12):
+        write(f"s-{n:03}.txt", b"%d" % n)
+    assert list(text_lines("s-{009..011}.txt")) == ["9", "10", "11"]
+    with pytest.raises(FileNotFoundError, match=r"s-012\.txt"):
+        text_lines("s-{008..99999999999}.txt")
+
+
+def test_a_folder_stands_for_its_files_of_the_format(write):
+    write("set/a.TXT", b"a")
+    write("set/notes.md", b"no")
+    assert list(text_lines("set")) == ["a"]
+    with pytest.raises(FileNotFoundError, match=r"named like a jsonl file\. Choose its files with a glob"):
+        sc.sources.jsonl("set")
+
+
+@pytest.mark.parametrize(
+    ("name", "format"),
+    [
+        ("mnist-train.tfrecord-00000-of-00001", "tfrecord"),
+        ("a.TFRecords.GZ", "tfrecord"),
+        ("a.tfrecord-00001-of-00002.gz", "tfrecord"),
+        ("a.tfrecord.gz-00001-of-00002", "tfrecord"),
+        ("a.tfrecord.idx", None),
+        ("a-000.tgz", "tar"),
+        ("a.ndjson.zst", "jsonl"),
+        ("part-0.snappy.parquet", "parquet"),
+        ("a.txt/b", None),
+        ("a.gz", None),
+    ],
+)
+def test_a_name_shows_its_format(name, format):
+    assert format_of(name) == format
+
+
+@pytest.mark.parametrize("name", sc.sources.__all__)
+def test_every_source_refuses_bad_patterns_at_once(name):
+    source = getattr(sc.sources, name)
+    with pytest.raises(FileNotFoundError, match="nothing"):
+        source("nothing*")
+    with pytest.raises(ValueError, match="at least one pattern"):
+        source([])
+    with pytest.raises(TypeError, match="patterns must be"):
+        source(3)
+
+
+def test_a_file_in_text_mode_is_refused(write):
+    with write("a.txt").open() as file, pytest.raises(TypeError, match="'rb'"):
+        text_lines(file)
+
+
+def test_a_file_past_the_limit_is_refused_unread(write):
+    os.truncate(write("big"), 2**31 + 1)
+    with pytest.raises(ValueError, match="'big': it has more than the 2 GiB"):
+        files("big")[0]
+
+
+def test_a_cache_inside_its_own_source_folder_is_no_part_of_it(write):
+    write("set/a", b"1")
+    for force in (False, True):
+        assert paths(files("set").cache("set/cache").adapt(force=force)) == ["set/a"]
+
+
+def test_links_are_followed_but_not_in_circles_and_a_dangling_one_is_told(write):
+    write("set/a")
+    write("elsewhere/b")
+    os.symlink("../elsewhere", "set/link")
+    os.symlink("..", "set/link/up")
+    assert paths(files("set")) == ["set/a", "set/link/b"]
+    os.symlink("nowhere", "set/gone")
+    with pytest.raises(FileNotFoundError, match="gone"):
+        files("set").cache().adapt()
+
+
+def test_classes_and_images_are_in_torchvisions_order(write, caplog):
+    # By code point, and a folder's own files before those of its folders.
+    images = ["10/a.png", "2/b.JPEG", "Zebra/z.WebP", "Zebra/a/1.jpg", "ant/a.tif", "ant-eater/a.Bmp"]
+    for name in [*images, "2/._b.JPEG", "2/.cache/c.png", ".ipynb_checkpoints/a.png", "2/b.txt", "stray.jpg"]:
+        write(f"set/{name}", name.encode())
+    labels = [0, 1, 2, 2, 3, 4]
+    assert list(image_folder("set/")) == [
+        {"image": name.encode(), "label": label, "path": os.path.normpath(f"set/{name}")}
+        for name, label in zip(images, labels, strict=True)
+    ]
+    [message] = caplog.messages
+    assert "not images in a class folder: 2" in message
+
+
+def test_several_roots_share_one_numbering(write):
+    for name in ("x1/dog/a.jpg", "x2/cat/b.jpg", "x2/dog/c.jpg"):
+        write(name)
+    found = image_folder(["x*", "x1/"])
+    assert paths(found) == ["x2/cat/b.jpg", "x1/dog/a.jpg", "x2/dog/c.jpg"]
+    assert [record["label"] for record in found] == [0, 1, 1]
+
+
+def test_a_new_empty_class_moves_the_labels_and_so_makes_the_cache_stale(write, caplog):
+    write("set/dog/a.jpg")
+    assert image_folder("set").cache("cache").adapt()[0]["label"] == 0
+    os.mkdir("set/cat")
+    assert image_folder("set").cache("cache").adapt()[0]["label"] == 1
+    assert "have no images" in caplog.text
+
+
+def test_images_without_class_folders_are_refused(write):
+    write("set/a.jpg")
+    with pytest.raises(FileNotFoundError, match="a folder for each class"):
+        image_folder("set")
