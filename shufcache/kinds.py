@@ -39,6 +39,14 @@ def is_foreign_tensor(cls: type) -> bool:
     )
 
 
+def is_ragged(cls: type) -> bool:
+    return is_loaded_subclass(cls, "tensorflow", "RaggedTensor")
+
+
+def is_sparse(cls: type) -> bool:
+    return is_loaded_subclass(cls, "tensorflow", "SparseTensor")
+
+
 def foreign_to_numpy(tensor: Any) -> Any:
     value = tensor.numpy() if hasattr(tensor, "numpy") else tensor
     # A scalar string stays bytes: as an array it would lose its trailing zero bytes.

@@ -9,6 +9,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from shufcache import kinds
+from shufcache.codec import composites
 from shufcache.errors import UnsupportedTypeError
 
 T = TypeVar("T")
@@ -43,6 +44,8 @@ def register(cls: type[T], name: str, encode: Callable[[T], Any], decode: Callab
         raise TypeError("register() takes a class, a name, and two functions: encode and decode.")
     if cls in _CORE or issubclass(cls, np.generic):
         raise ValueError(f"{cls.__name__} is built into shufcache and cannot be registered.")
+    if name in composites.BUILDERS:
+        raise ValueError(f"The name {name!r} is built into shufcache. Choose another.")
     for other in kinds.REGISTERED.values():
         # The same class defined again, as when a notebook cell is rerun, may take its name over.
         if other.name == name and name_of(other.cls) != name_of(cls):

@@ -16,7 +16,7 @@ import numpy as np
 
 from shufcache import kinds
 from shufcache._native.types import MAX_HOLLOW_ITEMS, MAX_RECORD_BYTES, MAX_STRUCT_SPREAD, Lower, Lowered
-from shufcache.codec import classes, dtypes
+from shufcache.codec import classes, composites, dtypes
 from shufcache.errors import UnsupportedTypeError
 
 
@@ -90,6 +90,10 @@ def _library_lowerer(cls: type) -> Lower:
         return lambda value: (_tag("torch.Size"), (list(value),), False)
     if kinds.is_foreign_tensor(cls):
         return lambda value: (None, (kinds.foreign_to_numpy(value),), False)
+    if kinds.is_ragged(cls):
+        return lambda value: (_tag("registered", composites.RAGGED), (composites.ragged_parts(value),), False)
+    if kinds.is_sparse(cls):
+        return lambda value: (_tag("registered", composites.SPARSE), (composites.sparse_parts(value),), False)
     if kinds.is_loaded_subclass(cls, "PIL.Image", "Image"):
         return _image
     name = cls.__qualname__ if cls.__module__ == "builtins" else f"{cls.__module__}.{cls.__qualname__}"

@@ -17,7 +17,7 @@ import numpy as np
 
 from shufcache import kinds
 from shufcache._native.types import MAX_HOLLOW_ITEMS, MAX_STRUCT_SPREAD, malformed
-from shufcache.codec import classes, dtypes
+from shufcache.codec import classes, composites, dtypes
 from shufcache.errors import ShufcacheError, UnsupportedTypeError
 
 
@@ -135,7 +135,7 @@ class Rebuilder:
         self.name = name
 
     def __call__(self, *parts: Any) -> Any:
-        if self.kind == "registered" and len(parts) == 1:
+        if self.kind == "registered" and len(parts) == 1 and self.name not in composites.BUILDERS:
             return classes.find_registered(self.name).decode(*parts)  # the user's errors come through
         try:
             if self._build is None:
@@ -170,6 +170,8 @@ def _builder(description: tuple[Any, ...]) -> tuple[tuple[type, ...], Callable[.
         case ("enum" | "flag", module, qualname):
             cls = classes.find("enum", module, qualname)
             return (), lambda *parts: _member(cls, *parts)
+        case ("registered", name):
+            return (tuple,), lambda parts: composites.BUILDERS[name](*parts)
         case ("hollow", dtype):
             return (list,), lambda shape: _hollow(dtypes.restore(dtype), shape)
         case ("struct", dtype):

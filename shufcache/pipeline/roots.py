@@ -15,8 +15,9 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from shufcache import kinds
+from shufcache.pipeline import tfdata
 from shufcache.pipeline.base import Pipeline
-from shufcache.pipeline.ops import Blocks, Indexed, Op, When, blame
+from shufcache.pipeline.ops import Blocks, Indexed, Length, Op, When, blame
 
 _TABLES = {
     ("pandas", "DataFrame"): 'to_dict("records")',
@@ -88,7 +89,13 @@ class FromIterable(Op):
     source: Any
 
     @property
+    def cardinality(self) -> Length | None:
+        return tfdata.cardinality(self.source) if tfdata.is_dataset(self.source) else None
+
+    @property
     def source_length(self) -> int | None:
+        if tfdata.is_dataset(self.source):
+            return super().source_length
         with suppress(TypeError):  # a DataLoader over a stream has the method, but no length
             return len(self.source) if isinstance(self.source, Sized) else length_hint(self.source) or None
         return None
@@ -100,6 +107,8 @@ class FromIterable(Op):
         refuse_misleading(iterable)
         if isinstance(iterable, Pipeline):
             iterator = iterable._op.elements(when)
+        elif tfdata.is_dataset(iterable):
+            iterator = tfdata.records(iterable)
         elif not isinstance(iterable, Iterable) and can_index(iterable):  # its __getitem__ may never say stop
             iterator = FromSequence(iterable).elements(when)
         else:

@@ -66,8 +66,6 @@ def test_tensorflow_tensors_come_back_as_arrays():
         [tf.constant([[1, 2]]), tf.constant(0.5), tf.Variable([1.0]), tf.constant(b"a\0"), tf.constant([b"a\0", b""])],
         [np.int32([[1, 2]]), np.array(0.5, "f4"), np.float32([1]), b"a\0", np.array([b"a\0", b""], object)],
     )
-    with pytest.raises(sc.UnsupportedTypeError, match="RaggedTensor"):
-        stored([tf.ragged.constant([[1], []])])
 
 
 def test_jax_arrays_come_back_as_arrays():

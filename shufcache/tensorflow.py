@@ -1,0 +1,92 @@
+"""shufcache in tf.data: a pipeline as a `tf.data.Dataset`, and a cache that replaces `.cache(path).shuffle(n)`."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+import shufcache as sc
+from shufcache._tensors import feeding, specs
+from shufcache._tensors.values import mapped
+from shufcache.pipeline import epochs, tfdata
+from shufcache.pipeline.steps import step
+
+__all__ = ["as_dataset", "cache"]
+
+_POLICY = tf.data.experimental.AutoShardPolicy
+
+
+def as_dataset(data: sc.Stream, *, element_spec: Any = None) -> tf.data.Dataset:
+    """`data` as a `tf.data.Dataset`. Each iteration is the next epoch, by a count of its own.
+
+    The element spec is found from a sample of all the records, unless it is given. Every element is checked against it.
+
+    >>> data = sc.cache([{"ids": [1] * n, "word": "a" * n} for n in range(1, 6)]).adapt()
+    >>> dataset = as_dataset(data.padded_batch(2))
+    >>> len(dataset), dataset.element_spec["ids"].shape, dataset.element_spec["word"].dtype
+    (3, TensorShape([None, None]), tf.string)
+    """
+    if not isinstance(data, sc.Stream):
+        raise TypeError(
+            f"as_dataset() takes a shufcache pipeline, not {type(data).__name__}. Make one with shufcache.cache()."
+        )
+    spec = specs.inferred(data._op) if element_spec is None else specs.checked(element_spec)
+    is_shard = any(each._step.arguments.get("num_shards", 1) > 1 for each in data._lineage())
+    return _fed(data, specs.Layout(spec, may_round=element_spec is not None), _POLICY.OFF if is_shard else _POLICY.DATA)
+
+
+def cache(
+    path: str | os.PathLike[str] | None = None, *, return_shuffled: bool = True, seed: int = 0, **options: Any
+) -> Callable[[tf.data.Dataset], tf.data.Dataset]:
+    """A function for `tf.data.Dataset.apply`, in place of `.cache(path).shuffle(n)`. It keeps the element spec.
+
+    `apply` stores the dataset at once, unless a current cache is there. `options` are those of `shufcache.cache`.
+
+    >>> dataset = tf.data.Dataset.range(6).apply(cache(seed=0))
+    >>> [batch.numpy().tolist() for batch in dataset.batch(3)]
+    [[3, 1, 0], [4, 2, 5]]
+    """
+    if isinstance(path, tf.data.Dataset):
+        raise TypeError("cache() takes a path, and gives a function. Write dataset.apply(cache(path)).")
+
+    def cached(dataset: tf.data.Dataset) -> tf.data.Dataset:
+        if not tf.executing_eagerly():
+            raise RuntimeError("cache() reads the dataset when it is applied, so apply it outside tf.function.")
+        tfdata.refuse_unreadable(dataset)
+        layout = specs.Layout(specs.checked(dataset.element_spec), apart=True)
+        place = None if path == "" else path  # as in tf.data, where that is the default
+        data = sc.cache(_source(dataset), place, return_shuffled=return_shuffled, seed=seed, **options).adapt()
+        is_shard = any(count > 1 for count, _ in tfdata.shards(dataset))
+        is_off = dataset.options().experimental_distribute.auto_shard_policy == _POLICY.OFF
+        return _fed(data, layout, _POLICY.OFF if is_shard or is_off else _POLICY.DATA, dataset.options())
+
+    return cached
+
+
+def _source(dataset: tf.data.Dataset) -> sc.Stream:
+    """The records to store, with steps that tell them from those of another shard, spec or length."""
+    source = sc.from_iterable(specs.without_composites(dataset))
+    steps = [step("shard", num_shards=count, index=index) for count, index in tfdata.shards(dataset)]
+    described = tf.nest.flatten(mapped(_described, dataset.element_spec))
+    for call in *steps, step("tf.data", elements=described, cardinality=source.cardinality):
+        source = source._like(source._op, call)
+    return source
+
+
+def _described(path: str, spec: Any) -> str:
+    """Manifests hold this text. A spec's own `repr` may change with TensorFlow, which would rebuild every cache."""
+    parts = [
+        f"{part.dtype.name}{'' if part.shape.rank is None else list(part.shape)}" for part in specs.components(spec)
+    ]
+    return f"{path}: {' '.join(parts)}"
+
+
+def _fed(data: sc.Stream, layout: specs.Layout, policy: Any, inherited: Any = None) -> tf.data.Dataset:
+    own = data._like(data._op, step("as_dataset"), epochs.apart(data._clocks))
+    options = tf.data.Options()
+    # Every worker makes the same elements, of which DATA keeps its share. A shard is that share already.
+    options.experimental_distribute.auto_shard_policy = policy
+    # An iterator that started before it was asked would take an epoch on some workers and not on others.
+    options.experimental_warm_start = False
+    return feeding.dataset(own, layout).with_options(options if inherited is None else inherited.merge(options))
