@@ -5,6 +5,7 @@ import random
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import wait
 from contextlib import suppress
+from functools import cache
 from importlib.util import find_spec
 from threading import Event, Lock
 from time import monotonic
@@ -13,6 +14,7 @@ from typing import Any, TypeVar
 from shufcache import manifest
 from shufcache.folder import MANIFEST
 from shufcache.manifest import Manifest
+from shufcache.threads import LastingExecutor
 from shufcache.url import Url
 
 T = TypeVar("T")
@@ -68,6 +70,7 @@ class Bucket:
         cls = fsspec.get_filesystem_class(self.url.scheme)
         options = cls._get_kwargs_from_urls(self.url.of("")) | options  # Azure's URLs can name the account
         client = cls(**options | {"skip_instance_cache": True, "use_listings_cache": False})
+        _outlast_the_main_thread(client.loop)
         if extra == "s3":
             client.connect()  # now, or each of the first requests would begin a session of its own
         return client
@@ -163,6 +166,12 @@ class Bucket:
         for name in names:
             with suppress(FileNotFoundError):
                 self._retrying("remove", name, lambda client: client.rm_file(self.url.of(name)))  # noqa: B023
+
+
+@cache
+def _outlast_the_main_thread(loop: Any) -> None:
+    """The clients look up names and load certificates on their loop's executor."""
+    loop.set_default_executor(LastingExecutor(CONNECTIONS, "fsspec"))
 
 
 class _SourceError(Exception):

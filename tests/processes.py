@@ -9,9 +9,13 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[1]
 PATIENCE = 120  # seconds; only a failing test waits this long
 _PRELUDE = "import json, os, signal, sys, time\nimport shufcache as sc\n"
+
+late_threads = pytest.mark.skipif((3, 12) <= sys.version_info < (3, 12, 3), reason="it starts no thread by then")
 
 
 @contextmanager
@@ -29,13 +33,22 @@ def started(code, *arguments, **options):
 def answer(process):
     """The JSON value that a process prints last, once it has ended well."""
     output, errors = process.communicate(timeout=PATIENCE)
-    assert process.returncode == 0, errors
+    assert process.returncode == 0 and output, errors
     return json.loads(output.splitlines()[-1])
 
 
 def run(code, *arguments, **options):
     with started(code, *arguments, **options) as process:
         return answer(process)
+
+
+def after_the_main_thread(expression, *arguments):
+    """The value of an expression on a thread that has outlived the main one. Needs `late_threads`."""
+    code = f"""
+        import threading
+        threading.Thread(target=lambda: threading.main_thread().join() or print(json.dumps({expression}))).start()
+    """
+    return run(code, *arguments)
 
 
 def wait_until(condition):

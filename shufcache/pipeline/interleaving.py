@@ -2,16 +2,15 @@
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from time import monotonic
 from typing import Any
 
-from shufcache.pipeline.crews import thread_pool
 from shufcache.pipeline.mapping import flatten
 from shufcache.pipeline.ops import Op, When, blame
+from shufcache.threads import Pool
 from shufcache.tracking import NOTHING
 
 _CHUNK_SECONDS, _LARGEST_CHUNK = 0.002, 256
@@ -54,7 +53,7 @@ class Interleave(Op):
             cycle.append(group if given == self.block_length else None)
 
     def _on_threads(self, groups: Iterator[Iterator[Any]]) -> Generator[Any, None, None]:
-        with thread_pool(self.workers, "shufcache-interleave") as pool:
+        with Pool(self.workers, "interleave") as pool:
             started = (_ReadAhead(group, pool, self.block_length) for group in groups)
             yield from self._in_turns(_early(started, max(self.cycle_length, self.workers)))
 
@@ -76,7 +75,7 @@ def _early(items: Iterator[Any], count: int) -> Iterator[Any]:
 class _ReadAhead:
     """One group, with its next chunk always under way on a thread."""
 
-    def __init__(self, group: Iterator[Any], pool: ThreadPoolExecutor, least: int) -> None:
+    def __init__(self, group: Iterator[Any], pool: Pool, least: int) -> None:
         self._submit = partial(pool.submit, _chunk, group, least)
         self._coming = self._submit()
         self._ready: deque[Any] = deque()

@@ -29,6 +29,7 @@ from shufcache.pipeline.ops import (
 )
 from shufcache.pipeline.roots import can_iterate, is_sequence, refuse_misleading
 from shufcache.pipeline.sending import UnsendableError
+from shufcache.pipeline.worker import Outcome
 from shufcache.tracking import NOTHING, Mark, Tracked
 
 log = logging.getLogger("shufcache")
@@ -51,7 +52,7 @@ class Mapper:
         entropy = order.random_words(2, "map", self.seed, epoch, round_, number).view("<u4")
         return self.fn(record, np.random.Generator(np.random.PCG64(entropy.tolist())))
 
-    def outcomes(self, jobs: Iterator[tuple[Any, ...] | None], when: When) -> Iterator[parallel.Outcome]:
+    def outcomes(self, jobs: Iterator[tuple[Any, ...] | None], when: When) -> Iterator[Outcome]:
         return when.own(parallel.outcomes(self, jobs, self.workers, self.processes))
 
 

@@ -9,10 +9,8 @@ from threading import Event
 from time import monotonic
 from typing import Any
 
-from shufcache.pipeline.crews import thread_pool
 from shufcache.pipeline.worker import Chunk, Job, Outcome, ProcessPool, attempt
-
-__all__ = ["Outcome", "outcomes"]
+from shufcache.threads import Pool
 
 # Quick jobs travel in chunks of about this long, which also bounds the memory that a chunk can fill.
 _THREAD_SECONDS, _PROCESS_SECONDS = 0.002, 0.03
@@ -36,7 +34,7 @@ def outcomes(
 
     with ExitStack() as cleanup:
         # Two threads serve each process, so that one prepares a chunk while the other waits for one.
-        threads = cleanup.enter_context(thread_pool(workers * (1 + processes), "shufcache-map"))
+        threads = cleanup.enter_context(Pool(workers * (1 + processes), "map"))
         cleanup.callback(stopped.set)
         run = cleanup.enter_context(closing(ProcessPool(fn, workers))).run if processes else on_thread
         seconds = _PROCESS_SECONDS if processes else _THREAD_SECONDS

@@ -7,17 +7,16 @@ from queue import SimpleQueue
 from typing import Any
 
 from shufcache.padding import Padding
-from shufcache.pipeline.crews import Crew
 from shufcache.pipeline.ops import Beneath, Blocks, Follower, Leaf, Length, Moved, When, through
+from shufcache.threads import Crew
 from shufcache.tracking import Mark, Tracked
 
 
 def _ahead(make: Callable[[], Iterator[Any]], count: int) -> Generator[Any, None, None]:
     ready: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
-    room, stopped, crew = threading.Semaphore(count), threading.Event(), Crew()
+    room, stopped, crew = threading.Semaphore(count), threading.Event(), Crew("prefetch")
 
     def work() -> None:
-        crew.enlist()
         try:
             elements = make()
             while room.acquire() and not stopped.is_set():
@@ -25,9 +24,9 @@ def _ahead(make: Callable[[], Iterator[Any]], count: int) -> Generator[Any, None
         except BaseException as error:  # StopIteration too
             ready.put((None, error))
 
-    thread = threading.Thread(target=work, name="shufcache-prefetch", daemon=True)
-    thread.start()
+    thread = crew.thread(work)
     try:
+        thread.start()  # this waits for the thread, so Ctrl-C often lands here
         while True:
             element, error = ready.get()
             if isinstance(error, StopIteration):
@@ -39,8 +38,7 @@ def _ahead(make: Callable[[], Iterator[Any]], count: int) -> Generator[Any, None
     finally:
         stopped.set()
         room.release()
-        if crew.can_be_waited_for():
-            thread.join()
+        crew.wait_for(thread)
 
 
 @dataclass(frozen=True, eq=False)

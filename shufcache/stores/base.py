@@ -18,6 +18,7 @@ from shufcache.stores import compression
 from shufcache.stores.costs import Costs, Device
 
 _EXPANDED_BYTES = 8 << 20
+_DIVIDED_BYTES = 4 << 20
 
 # The numbers of records that will be asked for together, and whether they may come in several pieces.
 Wanted = tuple[Ints, bool]
@@ -87,6 +88,15 @@ class BaseStore:
                 f"{self.where(name)} {fault}. Restore the cache from a copy, or rebuild with "
                 "adapt(force=True). load() still opens it, and verify() lists the records that are lost."
             )
+
+    def divided(self, wanted: Iterator[Wanted]) -> Iterator[Wanted]:
+        """Blocks that may be divided are, where frames are large, so that the first of them does not wait for all."""
+        most = max(1, _DIVIDED_BYTES * self.count // max(self.size, 1))
+        for numbers, divisible in wanted:
+            if divisible and len(numbers) > most:
+                yield from ((numbers[first : first + most], True) for first in range(0, len(numbers), most))
+            else:
+                yield numbers, divisible
 
     def expanded(self, block: Wanted, buffers: Buffers, spans: Ints) -> Iterator[Fetched]:
         """From frames as they are stored to bodies. A block that may be divided is, where its bodies are large."""

@@ -1,7 +1,7 @@
 """Writing a flat part: frames end to end, and an index once their sizes differ."""
 
 import secrets
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from shufcache._native import kernel
 from shufcache._native.types import CRC_BYTES, INDEX_ENTRY, Ints
 from shufcache.manifest import Part, new_id
 from shufcache.stores import compression
+from shufcache.threads import Pool
 
 _SYNC_BYTES = 16 << 20
 _BACKFILL_RECORDS = 1 << 16
@@ -35,7 +36,7 @@ class FlatWriter:
         self._data = disk.Appender(folder / part.data_file, part.size)
         self._index = self._open_index(part.count) if part.count and not part.stride else None
         # The disk works on earlier frames while later ones are made, so that the last sync has little to do.
-        self._background = ThreadPoolExecutor(1, "shufcache-sync")
+        self._background = Pool(1, "sync")
         self._syncing: Future[None] | None = None
         self._synced_size = part.size
 
@@ -90,7 +91,7 @@ class FlatWriter:
             self._index.sync()
 
     def close(self) -> None:
-        self._background.shutdown()
+        self._background.close()
         self._data.close()
         if self._index:
             self._index.close()

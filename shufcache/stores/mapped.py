@@ -35,6 +35,7 @@ class MappedStore(BaseStore):
 
     def stream(self, wanted: Iterator[Wanted], budget: int | None) -> Generator[Fetched, None, None]:
         untaken: Iterator[Wanted] = iter(())
+        wanted = self.divided(wanted)
         while block := next(untaken, None) or next(wanted, None):
             if monotonic() < self._trusted_until or self.is_warm(block[0]):
                 yield from self.expanded(block, self._data, kernel.locate(self.table, self._indexes, block[0]))

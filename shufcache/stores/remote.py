@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from itertools import islice
 from threading import Event
@@ -18,6 +17,7 @@ from shufcache.manifest import Part, file_sizes
 from shufcache.stores.base import BaseStore, Fetched, Reads, Wanted
 from shufcache.stores.costs import Device
 from shufcache.stores.planner import planned
+from shufcache.threads import Pool
 
 _SCAN_RECORDS = 1 << 12
 _PIECE_BYTES, _PIECES_AHEAD = 4 << 20, 8
@@ -49,7 +49,7 @@ class RemoteStore(BaseStore):
             return next(fetched)[1:]
 
     def stream(self, wanted: Iterator[Wanted], budget: int | None) -> Generator[Fetched, None, None]:
-        yield from planned(self, wanted, budget)
+        yield from planned(self, self.divided(wanted), budget)
 
     def read(self, reads: Reads, scratch: NDArray[np.uint8], stopped: Event) -> None:
         [[offset, size, _]] = reads.requests.tolist()
@@ -80,7 +80,7 @@ class RemoteStore(BaseStore):
 
     def content(self, part: Part, name: str, start: int = 0) -> Iterator[memoryview]:
         size, stopped = part.files[name], Event()
-        with ThreadPoolExecutor(_PIECES_AHEAD, "shufcache-download") as pool:
+        with Pool(_PIECES_AHEAD, "download") as pool:
             offsets = range(start, size, _PIECE_BYTES)
             replies = (pool.submit(self._get, name, at, min(_PIECE_BYTES, size - at), stopped) for at in offsets)
             try:

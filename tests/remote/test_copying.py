@@ -8,7 +8,7 @@ import pytest
 import shufcache as sc
 from shufcache import bucket
 from shufcache.stores import remote
-from tests.processes import started, wait_until
+from tests.processes import after_the_main_thread, late_threads, started, wait_until
 from tests.remote.conftest import RECORDS, shuffled
 
 LARGE = [random.Random(number).randbytes(100_000) for number in range(100)]
@@ -99,6 +99,14 @@ def test_a_download_is_a_cache_that_needs_no_server(site, tmp_path, backend):
     site.server.fault = lambda request: 403
     copy = sc.load(tmp_path / "copy")
     assert list(copy) == list(shuffled()) and copy.info().key == "v1"
+
+
+@late_threads
+def test_a_download_works_after_the_main_thread_has_ended(site, tmp_path):
+    site.publish()
+    copied = "sc.load(sys.argv[1], storage_options=json.loads(sys.argv[2])).copy_to(sys.argv[3])"
+    after_the_main_thread(f"[{copied}, 0][1]", site.url, json.dumps(site.options), tmp_path / "copy")
+    assert list(sc.load(tmp_path / "copy")) == list(shuffled())
 
 
 @pytest.mark.parametrize("power_cut", [False, True])

@@ -4,9 +4,11 @@ import os
 import random
 import shutil
 
+import numpy as np
 import pytest
 
 import shufcache as sc
+from shufcache.stores.local import Store
 
 # They do not compress, so each can be found in its file. Their sizes differ, so every part has an index.
 RECORDS = [random.Random(n).randbytes(200 + n) for n in range(60)]
@@ -120,3 +122,30 @@ def test_verify_sees_a_file_that_was_cut_after_the_cache_was_opened(store):
     data = sc.load(path)
     os.truncate(data_file(path), 0)
     assert data.verify() == list(range(60))
+
+
+def change_entry(path, number, **fields):
+    [file] = path.glob("*.index")
+    entries = np.fromfile(file, [("offset", "<u8"), ("size", "<u4")])
+    for name, value in fields.items():
+        entries[name][number] = value(entries)
+    entries.tofile(file)
+
+
+def test_a_damaged_size_does_not_have_the_planner_read_the_rest_of_the_part(store, cold, monkeypatch):
+    path = store([random.Random(n).randbytes(1000 + n) for n in range(3000)])
+    change_entry(path, 17, size=lambda entries: 4_000_000)
+    sizes, read = [], Store.read
+    monkeypatch.setattr(Store, "read", lambda s, reads, *rest: sizes.extend(reads.moves[:, 1]) or read(s, reads, *rest))
+    with pytest.raises(sc.CorruptCacheError, match="Record 17 "):
+        list(sc.load(path))
+    assert 1000 < max(sizes) < 5000
+
+
+@pytest.mark.parametrize("large", [0, 17, 58, 59])
+def test_a_large_record_is_read_though_the_next_entry_points_into_it(store, cold, large):
+    records = [*RECORDS[:large], random.Random(0).randbytes(2_000_000), *RECORDS[large + 1 :]]
+    path, after = store(records), (large + 1) % 60
+    change_entry(path, after, offset=lambda entries: entries["offset"][large] + 8)
+    rest = [number for number in range(60) if number != after]
+    assert list(sc.load(path).unshuffled().select(rest)) == [records[number] for number in rest]

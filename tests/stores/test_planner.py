@@ -17,7 +17,7 @@ from shufcache.pipeline import joining
 from shufcache.stores import local
 from shufcache.stores.costs import Costs, expected_load
 from shufcache.stores.local import Store
-from tests.processes import run, wait_until
+from tests.processes import late_threads, run, wait_until
 from tests.support import REQUIRE_ALL, assert_same
 
 SIZES = {
@@ -332,6 +332,7 @@ def test_a_program_ends_in_the_middle_of_a_pass_and_a_fork_cannot_hang_on_one(tm
     assert run(code, tmp_path) == 7
 
 
+@late_threads
 def test_a_thread_goes_on_reading_after_the_main_thread_has_ended(tmp_path):
     code = """
         import threading
@@ -339,8 +340,6 @@ def test_a_thread_goes_on_reading_after_the_main_thread_has_ended(tmp_path):
         data = sc.cache(range(5000), sys.argv[1]).adapt()
         threading.Thread(target=lambda: threading.main_thread().join() or print(len(set(data)))).start()
     """
-    if (3, 12) <= sys.version_info < (3, 12, 3):
-        pytest.skip("this Python starts no thread by then")
     assert run(code, tmp_path) == 5000
 
 

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from shufcache import disk
 from shufcache.stores.base import BaseStore, Reads
 from shufcache.stores.planner.sizing import Sizing
+from shufcache.threads import Crew
 
-THREAD_NAME = "shufcache-read"
 _ALIGNMENT_SLACK = 2 * max(disk.ALIGNMENTS)
 _SMALL_SCRATCH = 1 << 18
 _IDLE_SECONDS = 0.5  # after which a thread ends, since a process may have hundreds of passes that mostly wait
@@ -31,13 +31,10 @@ class Flight:
 
 
 class Flights:
-    """`changed` guards all that the threads of one pass share, and `stopped` ends them.
-
-    They are daemons. An executor's would hold up the program's exit, and take no work once the main thread has ended.
-    """
+    """`changed` guards all that the threads of one pass share, and `stopped` ends them."""
 
     def __init__(self, store: BaseStore, sizing: Sizing) -> None:
-        self._store, self._sizing = store, sizing
+        self._store, self._sizing, self.crew = store, sizing, Crew("read")
         large = 3 * sizing.request_bytes + _SMALL_SCRATCH  # a request, and the gap before it
         # Not a SimpleQueue, whose get() can miss its time-out when several threads wait.
         self._jobs: Queue[tuple[Flight, Reads, int] | None] = Queue()
@@ -70,7 +67,7 @@ class Flights:
         self._add_thread()
 
     def _add_thread(self) -> None:
-        thread = threading.Thread(target=self._serve, name=THREAD_NAME, daemon=True)
+        thread = self.crew.thread(self._serve)
         thread.start()
         self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
 

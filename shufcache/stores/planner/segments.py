@@ -19,6 +19,7 @@ from shufcache.stores.base import BaseStore, Wanted
 # What waiting takes, in bytes. An operation such as map() keeps the positions that the store has looked ahead at.
 _BLOCK_BYTES, _POSITION_BYTES = 400, 8
 _RANK = np.dtype(np.uint32)
+_USUAL_BYTES, _USUAL_RATIO = 1 << 20, 8  # a frame past both, the latter times the mean, is overlong
 
 
 class Places(NamedTuple):
@@ -86,14 +87,31 @@ class Segment:
     def entry_places(self, rows: slice) -> Places:
         return self._geometry.entries(self.numbers[rows].astype(np.int64))
 
-    def frame_places(self, rows: slice) -> Places:
+    def frame_places(self, rows: slice | Ints) -> Places:
         spans = self._spans(rows)
         sizes = spans[:, LENGTH] + CRC_BYTES
         return Places(spans[:, PART], np.where(sizes, spans[:, OFFSET], -1), sizes)
 
-    def _spans(self, rows: slice) -> Ints:
+    def _spans(self, rows: slice | Ints) -> Ints:
         entries = self.index.view(INDEX_ENTRY)[rows] if len(self.index) else None
         return self._geometry.spans(self.numbers[rows].astype(np.int64), entries)
+
+    def overlong(self) -> Ints:
+        """The rows whose frames are unusually large, if the index is right."""
+        usual = max(_USUAL_BYTES, _USUAL_RATIO * self._geometry.record_size)
+        return np.flatnonzero(self.index.view(INDEX_ENTRY)["size"] > usual)
+
+    def refute(self, rows: Ints, witnesses: "Segment", numbers: Ints) -> None:
+        """Take away the bytes of each frame that would hold two of the frames in its row of `numbers`.
+
+        Frames never overlap. One such frame is not enough, since its own entry may be the damaged one.
+        """
+        own = Places(*(column[:, None] for column in self.frame_places(rows)))
+        places = witnesses.numbers.searchsorted(numbers)
+        other = Places(*(column[places] for column in witnesses.frame_places(slice(None))))
+        inside = (other.parts == own.parts) & (other.offsets > own.offsets) & (np.diff(numbers, prepend=-1) > 0)
+        inside &= other.offsets + other.sizes <= own.offsets + own.sizes
+        self.index.view(INDEX_ENTRY)["size"][rows[inside.sum(axis=1) >= 2]] = 0
 
     def measure(self) -> None:
         self.size = int(self.frame_places(slice(None)).sizes.sum())

@@ -2,7 +2,6 @@
 
 import os
 import sys
-import threading
 from collections import deque
 from collections.abc import Generator, Iterator
 from time import monotonic
@@ -17,7 +16,7 @@ from shufcache.stores.base import BaseStore, Fetched, Wanted
 from shufcache.stores.budget import Share
 from shufcache.stores.costs import Load
 from shufcache.stores.planner import probing
-from shufcache.stores.planner.flights import THREAD_NAME, Flight, Flights
+from shufcache.stores.planner.flights import Flight, Flights
 from shufcache.stores.planner.segments import Geometry, Segment
 from shufcache.stores.planner.sizing import SEGMENTS, Sizing
 from shufcache.stores.planner.sweeps import Sweep
@@ -27,6 +26,7 @@ _PROBED_BYTES = 32 << 20  # for a smaller store, measuring would cost more than 
 _WARMTH_SECONDS = 0.5
 _WARMTH_RECORDS = 256
 _SEGMENT_RECORDS = 1 << 20
+_WITNESSES = 8
 
 
 class _Window(NamedTuple):
@@ -39,7 +39,7 @@ def planned(
 ) -> Generator[Fetched, None, list[Wanted]]:
     """Gives bodies, or frames as they are stored. If the store stops the planning, returns the blocks left over."""
     reading = _Reading(store, wanted, budget)
-    thread = threading.Thread(target=reading.run, name=THREAD_NAME, daemon=True)
+    thread = reading.flights.crew.thread(reading.run)
     try:
         thread.start()  # this waits for the thread, so Ctrl-C often lands here
         for segment in reading.segments():
@@ -50,9 +50,7 @@ def planned(
         reading.share.release()
         if reading.process == os.getpid() and not sys.is_finalizing():
             reading.flights.stop()
-            # The collector can run anywhere.
-            if thread.is_alive() and not threading.current_thread().name.startswith(THREAD_NAME):
-                thread.join()
+            reading.flights.crew.wait_for(thread)
 
 
 class _Reading:
@@ -167,6 +165,7 @@ class _Reading:
             records, room = records - len(segment), room - segment.footprint
         if fresh and self._geometry.index_size:
             self._read_index(fresh)
+            self._refute_overlong(fresh)
         for segment in fresh:
             segment.measure()
             pieces = list(segment.pieces(2 * sizing.window_bytes // SEGMENTS))
@@ -193,6 +192,16 @@ class _Reading:
         for reads in sweep.reads(segments, Segment.entry_places):
             self.flights.start(flight, reads)
         self.flights.land(flight)
+
+    def _refute_overlong(self, segments: list[Segment]) -> None:
+        """A damaged size would have up to a whole part read and kept, so a very large one is not taken on trust."""
+        for segment in segments:
+            if len(rows := segment.overlong()):
+                following = segment.numbers[rows].astype(np.int64)[:, None] + np.arange(1, _WITNESSES + 1)
+                following = np.minimum(following, self._store.count - 1)
+                witnesses = Segment(self._geometry, [(following.ravel(), False)])
+                self._read_index([witnesses])
+                segment.refute(rows, witnesses, following)
 
     def _read_frames(self, segments: list[Segment]) -> tuple[Flight, Load]:
         """A small window gets its memory at once. A large one gets it as it fills, and as the last one empties."""
