@@ -1,9 +1,8 @@
 """Making batches, and taking them apart."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import count, islice, pairwise, repeat
+from itertools import count, islice, pairwise, repeat, starmap
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from shufcache._native.types import Ints
 from shufcache.collate import ROOT, collate
 from shufcache.padding import Padding
 from shufcache.pipeline.ops import Block, Blocks, Branch, Indexed, Length, Numbers, Op, When, ceil_div, each
+from shufcache.pipeline.positions import LIMIT, spaced
 from shufcache.pipeline.roots import refuse_misleading
 
 Collate = Callable[[list[Any]], Any]
@@ -36,26 +36,31 @@ class Batch(Indexed):
     def length(self) -> Length:
         return groups(self.parent.length, self.size, self.drop_remainder)
 
-    def _members(self, blocks: Blocks) -> Blocks:
-        size, length = self.size, self.parent.length
-        for position, round_ in each(blocks):
-            start = position * size
-            yield Block(np.arange(start, min(start + size, length), dtype=np.int64), round_)
-
-    def _routes(self, blocks: Blocks, when: When) -> Iterator[tuple[Numbers, Ints]]:
-        """Where each batch's members are stored. Several batches are routed at once, since each call has its cost."""
+    def _runs(self, blocks: Blocks) -> Iterator[tuple[Block, list[slice]]]:
+        """The members of several batches at once, since each call has its cost, and the rows of each batch."""
         size, length = self.size, self.parent.length
         together = max(1, _ROUTED_TOGETHER // size)
         for positions, rounds in blocks:
             for first in range(0, len(positions), together):
-                starts = positions[first : first + together] * size
-                counts = np.minimum(length - starts, size) if length < math.inf else np.full(len(starts), size)
+                lasts = spaced(positions[first : first + together], size, size - 1)
+                starts = lasts - (size - 1)
+                counts = np.minimum(lasts + 1, min(length, LIMIT)) - starts
                 stops = np.cumsum(counts)
                 members = np.arange(stops[-1]) + np.repeat(starts + counts - stops, counts)
                 inner = rounds if isinstance(rounds, int) else np.repeat(rounds[first : first + together], counts)
-                owners, numbers = self.parent.route(members, inner, when)
-                for start, stop in pairwise([0, *stops.tolist()]):
-                    yield owners if isinstance(owners, int) else owners[start:stop], numbers[start:stop]
+                yield Block(members, inner), list(starmap(slice, pairwise([0, *stops.tolist()])))
+
+    def _members(self, blocks: Blocks) -> Blocks:
+        for (members, rounds), batches in self._runs(blocks):
+            for rows in batches:
+                yield Block(members[rows], rounds if isinstance(rounds, int) else rounds.item(rows.start))
+
+    def _routes(self, blocks: Blocks, when: When) -> Iterator[tuple[Numbers, Ints]]:
+        """Where each batch's members are stored."""
+        for run, batches in self._runs(blocks):
+            owners, numbers = self.parent.route(*run, when)
+            for rows in batches:
+                yield owners if isinstance(owners, int) else owners[rows], numbers[rows]
 
     def records(self, blocks: Blocks, when: When) -> Iterator[Any]:
         if self.collate is None and (leaves := self.parent.leaves):

@@ -15,16 +15,16 @@ from shufcache._native.types import Ints
 from shufcache.collate import ROOT
 from shufcache.padding import Padding
 from shufcache.pipeline.ops import Beneath, Block, Blocks, Branch, Indexed, Leaf, Length, Numbers, Op, When
+from shufcache.pipeline.positions import LIMIT, countable
 
 # What one input's reader has looked ahead at is kept for the others. So it ends after this many blocks without a
 # record for it, and all readers begin anew after blocks of this many bytes.
 _IDLE_BLOCKS = 64
 _LAP_BYTES, _BLOCK_BYTES = 32 << 20, 400
-_NEVER = np.iinfo(np.int64).max
 
 
 def _starts(sizes: Sequence[Length]) -> list[int]:
-    return [min(start, _NEVER) for start in accumulate(sizes[:-1], initial=0)]
+    return [min(start, LIMIT) for start in accumulate(sizes[:-1], initial=0)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +33,7 @@ class Concatenate(Indexed):
 
     @cached_property
     def length(self) -> Length:
-        return sum(parent.length for parent in self.parents)
+        return countable(sum(parent.length for parent in self.parents), "concatenate")
 
     @property
     def numbered(self) -> Length:

@@ -20,6 +20,7 @@ from shufcache.pipeline.ops import (
     recounted,
     through,
 )
+from shufcache.pipeline.positions import countable, spaced
 from shufcache.tracking import NOTHING, Mark, Tracked
 
 # The rounds set aside for an endless repeat, should it be cut short and repeated. Odd, so that wrapping loses no bit.
@@ -58,7 +59,7 @@ class Slice(Moved):
         return _sliced(self.parent.length, self.start, self.limit)
 
     def move(self, positions: Numbers, rounds: Numbers, when: When) -> tuple[Numbers, Numbers]:
-        return positions + self.start, rounds
+        return spaced(positions, 1, self.start), rounds
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,7 +92,7 @@ class Shard(Moved):
         return _sharded(self.parent.length - self.offset, self.shards, self.index, self.remainder)
 
     def move(self, positions: Numbers, rounds: Numbers, when: When) -> tuple[Numbers, Numbers]:
-        positions = positions * self.shards + (self.offset + self.index)
+        positions = spaced(positions, self.shards, self.offset + self.index)
         wraps = self.remainder == "pad" and self.parent.length != math.inf
         return positions % self.parent.length if wraps else positions, rounds
 
@@ -129,7 +130,7 @@ class Repeat(Moved):
 
     @cached_property
     def length(self) -> Length:
-        return _repeated(self.parent.length, self.times)
+        return countable(_repeated(self.parent.length, self.times), "repeat")
 
     def move(self, positions: Numbers, rounds: Numbers, when: When) -> tuple[Numbers, Numbers]:
         own, positions = (0, positions) if self.parent.length == math.inf else divmod(positions, self.parent.length)

@@ -7,6 +7,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from shufcache.pipeline.ops import Blocks, Indexed, Length, Moved, Numbers, Op, When, ceil_div, each
+from shufcache.pipeline.positions import spaced
 from shufcache.pipeline.roots import FromSequence
 
 
@@ -38,7 +39,7 @@ class _Members(Moved):
         return len(self.positions)
 
     def move(self, positions: Numbers, rounds: Numbers, when: When) -> tuple[Numbers, Numbers]:
-        return positions * self.positions.step + self.positions.start, self.round
+        return spaced(positions, self.positions.step, self.positions.start), self.round
 
     def inside(self, when: When) -> When:
         return when._replace(epoch=self.epoch)
