@@ -52,7 +52,7 @@ class Padding(NamedTuple):
             return np.zeros((), dtype)
         try:
             with np.errstate(over="raise", invalid="raise"):
-                return _converted(self.values, dtype)
+                return _converted(plain(self.values), dtype)
         except (ArithmeticError, TypeError, ValueError):
             raise ValueError(
                 f"The padding value {self.values!r} does not fit {field}, which is {dtype}. "
@@ -91,6 +91,13 @@ def _leaves(given: Any) -> list[Any]:
     given = _unwrapped(given)
     members = tuple(given.values()) if isinstance(given, Mapping) else given
     return [leaf for member in members for leaf in _leaves(member)] if isinstance(members, tuple) else [given]
+
+
+def plain(value: Any) -> Any:
+    """A framework's tensor as Python's or NumPy's value, wherever it lies and whatever its dtype."""
+    if kinds.is_torch_tensor(type(value)):
+        return value.tolist()
+    return kinds.foreign_to_numpy(value) if kinds.is_foreign_tensor(type(value)) else value
 
 
 def _converted(value: Any, dtype: np.dtype[Any]) -> NDArray[Any]:

@@ -143,6 +143,17 @@ def test_torch_tensors_are_stacked_and_padded_as_tensors(source):
     assert_same(mixed, torch.tensor([2**40 + 1, 0.5], dtype=torch.float64))
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_tensor_serves_as_a_padding_value(source):
+    torch = require("torch")
+    for value in torch.tensor(-1), torch.tensor(-1.0, dtype=torch.bfloat16), torch.tensor(-1.0, requires_grad=True):
+        assert_same(padded(source, [[1], [2, 3]], padding_values=value), np.array([[1, -1], [2, 3]]))
+    for value in torch.tensor(0.5), torch.tensor([1, 2]):
+        with pytest.raises(ValueError, match="does not fit"):
+            padded(source, [[1], [2, 3]], padding_values=value)
+    assert "padding_values=7" in repr(source([[1]]).padded_batch(1, padding_values=torch.tensor(7)))
+
+
 def test_tensorflow_tensors_are_batched_as_arrays(source):
     tf = require("tensorflow")
     records = [(tf.constant([n]), tf.constant(b"a\0")) for n in (1, 2)]

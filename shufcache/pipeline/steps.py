@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from shufcache import padding
+
 # These change how fast the elements come, never what they are.
 _TUNING = ("workers", "processes")
 
@@ -63,6 +65,7 @@ def _shown(name: str, value: Any) -> str:
 
 
 def _plain(value: Any) -> str:
+    value = padding.plain(value)
     if isinstance(value, np.generic):
         return _plain(value.item()) if type(value.item()) is not type(value) else str(value)
     if isinstance(value, PurePath):
