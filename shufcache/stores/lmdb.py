@@ -54,13 +54,16 @@ def convert(folder: Path, flat: Part) -> Part:
 
 
 def _write(path: Path, flat: Part, frames: Iterator[memoryview]) -> None:
-    # No value takes more than three times its size. The map is only address space: the file grows as needed.
+    # No value takes more than three times its size. The map is only address space.
     map_size = 3 * flat.size + 128 * flat.count + (64 << 20)
     numbered = enumerate(frames)
     with lmdb.open(str(path), map_size, subdir=False, lock=False, sync=False, mode=0o666, lib_version=0) as env:
         while pairs := _next_pairs(numbered):
             with env.begin(write=True) as transaction:
                 transaction.cursor().putmulti(pairs, append=True)
+        used = (env.info()["last_pgno"] + 1) * env.stat()["psize"]
+    if path.stat().st_size > used:  # on Windows the file is as large as the map
+        os.truncate(path, used)
 
 
 def _next_pairs(numbered: Iterator[tuple[int, memoryview]]) -> list[tuple[bytes, memoryview]]:
@@ -78,25 +81,24 @@ def _values(content: NDArray[np.uint8]) -> Iterator[tuple[Ints, Ints]]:
     page_size = _META.unpack_from(content.data)[0]
     metas = (_META.unpack_from(content.data, page * page_size) for page in (0, 1))
     _, depth, root, _ = max(metas, key=lambda meta: meta[-1])
-    halves = content.view("<u2")
+    return _walk(content.view("<u2"), page_size, np.array([root], np.int64), depth)
 
+
+def _walk(halves: NDArray[np.uint16], page_size: int, pages: Ints, height: int) -> Iterator[tuple[Ints, Ints]]:
     def number(at: Ints, size: int) -> Ints:
         total: Ints = sum(halves[(at + i) // 2].astype(np.int64) << 8 * i for i in range(0, size, 2))  # type: ignore[assignment]
         return total
 
-    def walk(pages: Ints, height: int) -> Iterator[tuple[Ints, Ints]]:
-        counts = (number(pages * page_size + 12, 2) - _PAGE_HEADER) // 2
-        starts = np.repeat(pages * page_size, counts)
-        slots = np.arange(len(starts)) - np.repeat(np.cumsum(counts) - counts, counts)
-        nodes = starts + number(starts + _PAGE_HEADER + 2 * slots, 2)
-        if height > 1:
-            children = number(nodes, 6)
-            for start in range(0, len(children), 256):
-                yield from walk(children[start : start + 256], height - 1)
-            return
-        offsets = nodes + _NODE_HEADER + _KEY
-        large = number(nodes + 4, 2) & _OVERFLOWS != 0
-        offsets[large] = number(offsets[large], 8) * page_size + _PAGE_HEADER
-        yield offsets, number(nodes, 4)
-
-    return walk(np.array([root], np.int64), depth)
+    counts = (number(pages * page_size + 12, 2) - _PAGE_HEADER) // 2
+    starts = np.repeat(pages * page_size, counts)
+    slots = np.arange(len(starts)) - np.repeat(np.cumsum(counts) - counts, counts)
+    nodes = starts + number(starts + _PAGE_HEADER + 2 * slots, 2)
+    if height > 1:
+        children = number(nodes, 6)
+        for start in range(0, len(children), 256):
+            yield from _walk(halves, page_size, children[start : start + 256], height - 1)
+        return
+    offsets = nodes + _NODE_HEADER + _KEY
+    large = number(nodes + 4, 2) & _OVERFLOWS != 0
+    offsets[large] = number(offsets[large], 8) * page_size + _PAGE_HEADER
+    yield offsets, number(nodes, 4)
