@@ -6,6 +6,7 @@ import mmap
 import os
 import sys
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -149,6 +150,12 @@ def physical_memory() -> int:
     if sys.platform == "win32":
         return 8 << 30
     return os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+
+
+def after_fork(call: Callable[[], object]) -> None:
+    """Make this call in each child that is forked from now on."""
+    if sys.platform != "win32":
+        os.register_at_fork(after_in_child=call)
 
 
 class _Mapping:

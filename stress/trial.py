@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import resource
 import signal
 import sys
 import traceback
@@ -38,6 +37,8 @@ def expect(condition, message):
 def limit_memory():
     """A huge allocation then raises MemoryError, which is a violation."""
     with suppress(FileNotFoundError):
+        import resource  # here, so that the tests can import this module on Windows
+
         mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
         resource.setrlimit(resource.RLIMIT_AS, (mapped + _SPARE_BYTES,) * 2)
 

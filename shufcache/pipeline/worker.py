@@ -20,6 +20,7 @@ from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
 from typing import IO, Any
 
+from shufcache import disk
 from shufcache.pipeline import sending
 from shufcache.pipeline.sending import UnsendableError
 
@@ -161,8 +162,8 @@ def serve() -> None:
     nothing = os.open(os.devnull, os.O_RDWR)
     os.dup2(nothing, 0)
     os.dup2(2, 1)  # what the function prints must stay out of the replies
-    if hasattr(os, "register_at_fork"):  # a child that held the pipe open would hide this worker's death
-        os.register_at_fork(after_in_child=lambda: [os.dup2(nothing, p.fileno()) for p in (requests, replies)])
+    # A child that held the pipe open would hide this worker's death.
+    disk.after_fork(lambda: [os.dup2(nothing, p.fileno()) for p in (requests, replies)])
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
     with suppress(EOFError, BrokenPipeError):
