@@ -105,7 +105,7 @@ def test_a_source_that_adapts_its_own_path_is_refused_and_does_not_wait_for_itse
 
 def test_a_current_cache_opens_from_a_read_only_folder_and_a_stale_one_says_why_not(backend):
     code = """
-        import filelock
+        from filelock import Timeout  # which it loads lazily from Python 3.15 on
         path = sys.argv[1]
         source = sc.from_sequence(range(9)).map(lambda n: n)
         sc.cache(source).adapt().close()  # imports all that is needed, while it can still be read
