@@ -1,7 +1,6 @@
 """Measure adapt() of TFRecord files against tf.data's cache and the tfrecord package. Prints Markdown."""
 
 import os
-from collections import deque
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -44,14 +43,21 @@ def tf_cache(paths: list[str], folder: str) -> int:
     import tensorflow as tf
 
     cached = tf.data.TFRecordDataset(paths).cache(os.path.join(folder, "cache"))
-    return sum(len(batch) for batch in cached.batch(256))
+    count = sum(len(batch) for batch in cached.batch(256))
+    if not Path(folder, "cache.index").exists():
+        raise RuntimeError("tf.data did not finish its cache.")
+    return count
+
+
+def read(paths: list[str], folder: str) -> int:
+    return sum(1 for _ in sc.sources.tfrecord(paths))
 
 
 def package_read(paths: list[str], folder: str) -> int:
     """Only reads and parses: it stores nothing, and checks no checksum."""
     from tfrecord.reader import tfrecord_loader
 
-    return sum(deque(enumerate(tfrecord_loader(path, None), 1), 1)[0][0] for path in paths)
+    return sum(1 for path in paths for _ in tfrecord_loader(path, None))
 
 
 def timed(way: Way, paths: list[str], parent: Path) -> tuple[int, float]:
@@ -63,7 +69,7 @@ def timed(way: Way, paths: list[str], parent: Path) -> tuple[int, float]:
 
 
 def compare(workload: str, paths: list[str], parent: Path, rounds: int, children: list[Child]) -> Findings:
-    ways: list[Way] = [partial(adapt, False), tf_cache, partial(adapt, True), package_read]
+    ways: list[Way] = [partial(adapt, False), tf_cache, partial(adapt, True), read, package_read]
     # The first round pays for the imports, and is dropped.
     runs = [
         [child.run(timed, way, paths, parent) for child, way in zip(children, ways, strict=True)]
@@ -71,11 +77,17 @@ def compare(workload: str, paths: list[str], parent: Path, rounds: int, children
     ]
     if len({count for run in runs for count, _ in run}) != 1:
         raise RuntimeError(f"The readers disagree on the number of records: {runs[0]}")
-    raw, tf, parsed, package = (median(count / time for count, time in each) for each in zip(*runs[1:], strict=True))
-    yield f"{workload}, unparsed, records/s", f"shufcache {rounded(raw)}, tf.data {rounded(tf)}"
-    yield f"{workload}, parsed, records/s", f"shufcache {rounded(parsed)}, tfrecord {rounded(package)}"
+    raw, tf, parsed, only_read, package = (
+        median(count / time for count, time in each) for each in zip(*runs[1:], strict=True)
+    )
+    yield f"{workload}, unparsed: records a second in adapt(), and in tf.data", f"{rounded(raw)}, {rounded(tf)}"
+    yield (
+        f"{workload}, parsed: records a second in adapt(), only reading, and reading with tfrecord",
+        f"{rounded(parsed)}, {rounded(only_read)}, {rounded(package)}",
+    )
     yield Verdict(f"{workload}: adapt(), unparsed", "TFRecordDataset.cache(file)", raw / tf, 1)
     yield Verdict(f"{workload}: adapt(), parsed", "reading with the tfrecord package", parsed / package, 1)
+    yield Verdict(f"{workload}: only reading, parsed", "reading with the tfrecord package", only_read / package, 1)
 
 
 def main() -> None:
@@ -87,7 +99,7 @@ def main() -> None:
             with TemporaryDirectory(dir=args.dir) as folder:
                 paths = write_files(workload, round(count * args.scale), Path(folder))
                 sync_tree(Path(folder))
-                found += compare(workload, paths, args.dir, args.rounds, [ours, tf, ours, package])
+                found += compare(workload, paths, args.dir, args.rounds, [ours, tf, ours, ours, package])
     report.findings("TFRecord files", report.machine(args.dir, ["shufcache", "tensorflow-cpu", "tfrecord"]), found)
 
 

@@ -1,11 +1,13 @@
 """The README and the docs: their code runs, and their links lead somewhere."""
 
 import ast
+import inspect
 import os
 import re
 import subprocess
 import sys
 import textwrap
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +15,7 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
+import shufcache
 from tests.support import require
 
 ROOT = Path(__file__).parents[1]
@@ -95,3 +98,30 @@ def test_the_readme_links_to_every_page():
 def test_ci_runs_the_test_command_of_the_readme():
     [command] = [block.code.strip() for block in blocks(README, "sh") if "pytest" in block.code]
     assert command in (ROOT / ".ci" / "run").read_text("utf-8").splitlines()
+
+
+def spelled(name, function):
+    """A signature as the reference writes it: no annotations, and no `self`."""
+    parameters = [each.replace(annotation=each.empty) for each in inspect.signature(function).parameters.values()]
+    return name + str(inspect.Signature([each for each in parameters if each.name != "self"])).replace("'", '"')
+
+
+def public_names(module):
+    for name in module.__all__:
+        value = getattr(module, name)
+        if inspect.ismodule(value):
+            yield from public_names(value)
+        elif inspect.isfunction(value):
+            yield spelled(name, value)
+        else:
+            yield name if module is shufcache else spelled(name, value.__init__)
+            for member, definition in vars(value).items():
+                if not member.startswith("_") and getattr(definition, "__name__", member) == member:
+                    yield spelled(member, definition) if inspect.isfunction(definition) else member
+
+
+@pytest.mark.parametrize("adapter", [None, "torch", "tensorflow", "keras", "ray"])
+def test_the_reference_has_every_public_name_with_its_signature(adapter):
+    module = shufcache if adapter is None else require(adapter) and import_module(f"shufcache.{adapter}")
+    quoted = re.findall(r"`(?:[\w.]+\.)?([^`]+)`", (ROOT / "docs" / "reference.md").read_text("utf-8"))
+    assert [name for name in public_names(module) if name not in quoted] == []
