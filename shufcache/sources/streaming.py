@@ -1,6 +1,7 @@
 """What the sources that read many records from each file share: the pass over the files, and its marks."""
 
 import io
+import logging
 import os
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from shufcache.pipeline.stream import Stream
 from shufcache.sources.content import Content
 from shufcache.sources.paths import Patterns, find
 from shufcache.tracking import NOTHING, Mark, Tracked
+
+log = logging.getLogger("shufcache")
 
 # A format: one file's records, in runs of bounded size. Runs spare the pass any Python code between two records.
 Read = Callable[[Content], Iterator[list[Any]]]
@@ -70,7 +73,7 @@ class FileRecords(Op):
 
     def _runs(self, start: int, number: int) -> Generator[tuple[tuple[int, int, int], int, list[Any]], None, None]:
         """Each run with its place and its first record's number, and an empty one after each file."""
-        done = sum(map(os.path.getsize, self.paths[:start]))
+        done, empty = sum(map(os.path.getsize, self.paths[:start])), []
         for index, path in enumerate(self.paths[start:], start):
             with open(path, "rb", buffering=0) as file:
                 content, first, size = Content(file, path), number, os.fstat(file.fileno()).st_size
@@ -78,4 +81,8 @@ class FileRecords(Op):
                     yield (done + min(content.done, size), index, first), number, run
                     number += len(run)
             done += size
+            if number == first:
+                empty.append(path)
             yield (done, index + 1, number), number, []
+        if empty:  # as a failed download or export leaves them
+            log.warning("Files that hold no records: %d, such as %r.", len(empty), empty[0])

@@ -34,8 +34,9 @@ def test_lines_are_those_of_open_wherever_the_pieces_end(small_pieces, text, enc
 
 
 @pytest.mark.parametrize(("data", "lines"), [(b"", []), (b"\n", [""]), (b"\xef\xbb\xbf", []), (b"BZh9 x", ["BZh9 x"])])
-def test_the_smallest_files(write, data, lines):
+def test_the_smallest_files_are_read_and_one_with_no_record_is_told(write, caplog, data, lines):
     assert list(text_lines(write("a.txt", data))) == lines
+    assert ("hold no records: 1, such as" in caplog.text) == (lines == [])
 
 
 @pytest.mark.parametrize("method", PACKED)
