@@ -74,7 +74,7 @@ class Plan:
         # Passes over a fixed view are counted too, so that a state can tell one of them from the next.
         self.fixed_epoch = own.indexed if own.fixed else None
         self.data = copy.copy(self.data)  # which also keeps its build, as any view does
-        self.data._clocks = (Clock(own.upcoming, own.indexed),)
+        self.data._clocks = (Clock(0 if own.fixed else own.upcoming, own.indexed),)
         steps = (each._step for each in self.data._lineage())
         self.own_shards = max((step.arguments["num_shards"] for step in steps if step.name == "shard"), default=0)
 
@@ -155,8 +155,8 @@ class Progress:
         return epochs.upcoming_epoch(self.plan.data._clocks)
 
     def set_epoch(self, epoch: int) -> None:
-        self.plan.data.set_epoch(epoch)
-        self._latest = None
+        [clock] = self.plan.data._clocks
+        clock.upcoming, clock.last, self._latest = check.integer("epoch", epoch, most=None), None, None
         if self.loaded and self.loaded["epoch"] != epoch:
             self.loaded = None
 

@@ -3,6 +3,7 @@
 import copy
 import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping, MutableMapping
+from functools import lru_cache
 from itertools import islice, repeat
 from typing import Any
 
@@ -220,21 +221,25 @@ def _tensors(value: Any) -> Any:
 
 
 def _tensor(value: Any) -> Any:
-    dtype = value.dtype
-    if dtype not in _DTYPES:
-        found = getattr(torch, dtype.name, None)
-        _DTYPES[dtype] = found if isinstance(found, torch.dtype) and not dtype.names else None
-    if (target := _DTYPES[dtype]) is None or isinstance(value, np.ma.MaskedArray):
+    if (found := _dtypes(value.dtype)) is None or isinstance(value, np.ma.MaskedArray):
         return value
-    flags = value.flags
-    if type(value) is not np.ndarray or not (flags.carray and dtype.isnative):
-        value = np.array(value, dtype if dtype.isnative else dtype.newbyteorder("="), order="C")
-    if dtype.isbuiltin == 2:  # bfloat16 and its like, which NumPy knows only through ml_dtypes
-        return torch.from_numpy(value.view(f"u{dtype.itemsize}")).view(target)
-    return torch.from_numpy(value)
+    native, carrier, target = found
+    if type(value) is not np.ndarray or not (value.flags.carray and value.dtype.isnative):
+        value = np.array(value, native, order="C")
+    tensor = torch.from_numpy(value.view(carrier))
+    return tensor if tensor.dtype is target else tensor.view(target)
 
 
-_DTYPES: dict[np.dtype[Any], torch.dtype | None] = {}
+@lru_cache
+def _dtypes(dtype: np.dtype[Any]) -> tuple[np.dtype[Any], np.dtype[Any], torch.dtype] | None:
+    """A dtype in this machine's byte order, one of its size that `from_numpy` takes, and torch's own."""
+    target = getattr(torch, dtype.name, None)
+    if not isinstance(target, torch.dtype):
+        return None
+    if dtype.type.__module__ == "numpy":
+        return np.dtype(dtype.name), np.dtype(dtype.name), target
+    # bfloat16 and its like, from ml_dtypes. Types of less than a byte are packed otherwise in torch.
+    return (dtype, np.dtype(f"u{dtype.itemsize}"), target) if dtype.name.startswith(("bfloat", "float8")) else None
 
 
 class _Following:
@@ -259,6 +264,7 @@ class _Following:
                 "A loader that went through prepare() cannot start from load_state_dict() in mid-epoch. "
                 "Leave it out of prepare(), or use its set_epoch() and Accelerate's skip_first_batches()."
             )
+        progress.loaded = None
         return progress.upcoming
 
 
