@@ -14,6 +14,7 @@ from shufcache.errors import CorruptCacheError
 from shufcache.exporting import shards as exporting
 from shufcache.exporting.target import MAX_SHARDS
 from shufcache.manifest import BACKENDS
+from shufcache.stores import budget
 
 _CACHE = click.argument("location", metavar="CACHE")
 
@@ -29,10 +30,17 @@ def _order(command: Any) -> Any:
     return command
 
 
-def _epoch(location: str, seed: int | None, epoch: int | None, no_shuffle: bool) -> reading.Epoch:
+def _budget(default: str | None, shown: str) -> Any:
+    text = f"For reading ahead from a cold disk or a URL, where more is faster.  [default: {shown}]"
+    return click.option("--memory-budget", type=budget.parse, default=default, metavar="SIZE", help=text)
+
+
+def _epoch(
+    location: str, seed: int | None, epoch: int | None, no_shuffle: bool, memory_budget: int | None
+) -> reading.Epoch:
     if no_shuffle and (seed, epoch) != (None, None):
         raise click.UsageError("--no-shuffle cannot go with --seed or --epoch.")
-    return reading.Epoch(reading.find(location), None if no_shuffle else seed or 0, epoch or 0)
+    return reading.Epoch(reading.find(location), None if no_shuffle else seed or 0, epoch or 0, memory_budget)
 
 
 def _report(data: Cache) -> None:
@@ -98,9 +106,10 @@ def info(location: str, as_json: bool) -> None:
 @_order
 @click.option("-n", "--count", "limit", type=click.IntRange(min=0), metavar="N", help="Stop after N records.")
 @click.option("--json", "as_json", is_flag=True, help="Print text as JSON strings too.")
-def cat(location: str, limit: int | None, as_json: bool, **order: Any) -> None:
+@_budget("200MB", "200MB")
+def cat(location: str, limit: int | None, as_json: bool, **options: Any) -> None:
     """Print one epoch: text as lines, anything else as JSON lines."""
-    print_records(_epoch(location, **order), limit, as_json)
+    print_records(_epoch(location, **options), limit, as_json)
 
 
 @commands.command()
@@ -139,9 +148,13 @@ def copy(location: str, destination: str) -> None:
 @click.option("--shards", type=click.IntRange(1, MAX_SHARDS), default=1, show_default=True, metavar="N")
 @_order
 @click.option("--round-floats", is_flag=True, help="Let tfrecord round floats to float32, which is all that it has.")
-def export(location: str, output: str, format: str, shards: int, round_floats: bool, **order: Any) -> None:
-    """Write one epoch as shuffled TFRecord, tar or JSONL files, and print their paths."""
+@_budget(None, "1/8 of memory, up to 1GiB")
+def export(location: str, output: str, format: str, shards: int, round_floats: bool, **options: Any) -> None:
+    """Write one epoch as TFRecord, tar or JSONL files.
+
+    Read in the order of their names, which are printed, they give the shuffled order.
+    """
     if round_floats and format != "tfrecord":
         raise click.UsageError("--round-floats is only for --format tfrecord.")
-    for path in exporting.write(_epoch(location, **order).records, output, format, shards, round_floats):
+    for path in exporting.write(_epoch(location, **options).records, output, format, shards, round_floats):
         terminal.say(str(path))

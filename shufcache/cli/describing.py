@@ -97,7 +97,7 @@ def _of_origin(manifest: Manifest) -> Facts:
 def _sample(build: Build) -> Iterator[Any]:
     """Layouts hold ranks and no sizes, so shapes are taken from records: random ones, since data comes sorted."""
     raw_size = sum(part.raw_size for part in build.manifest.parts)
-    count = min(_SAMPLE_RECORDS, max(2, _SAMPLE_BYTES * build.manifest.count // max(raw_size, 1)))
+    count = min(build.manifest.count, _SAMPLE_RECORDS, max(2, _SAMPLE_BYTES * build.manifest.count // max(raw_size, 1)))
     for run in Epoch(build, seed=0).runs(count):
         yield from run
 

@@ -1,11 +1,8 @@
 """`cat`: records as lines."""
 
-import io
 import os
 import stat
 import sys
-from collections.abc import Callable
-from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -13,7 +10,7 @@ import numpy as np
 from shufcache.adapt.progress import progress_bar
 from shufcache.cli.reading import Epoch
 from shufcache.cli.running import remark
-from shufcache.cli.terminal import inert_lines
+from shufcache.cli.terminal import say_lines
 from shufcache.exporting.jsonl import Json, json_bytes
 
 
@@ -67,19 +64,24 @@ class _Lines:
 def print_records(epoch: Epoch, limit: int | None, as_json: bool) -> None:
     if sys.stdout is None:
         raise ValueError("Standard output is closed.")
-    lines = _Lines()
-    encode: Callable[[list[Any]], bytes] = lines.of_json
-    if not as_json and epoch.reader.decoder.fields() == {"": "str"}:
-        encode = lines.of_text
-    on_terminal, total = sys.stdout.isatty(), min(len(epoch.records), sys.maxsize if limit is None else limit)
-    # Under PYTHONUNBUFFERED, sys.stdout.buffer is a raw file, whose write() may take only part of what it is given.
-    out = io.BufferedWriter(io.FileIO(sys.stdout.fileno(), "w", closefd=False))
+    lines, count = _Lines(), len(epoch.records) if limit is None else min(limit, len(epoch.records))
+    encode = lines.of_text if not as_json and epoch.reader.decoder.fields() == {"": "str"} else lines.of_json
+    write = _show if sys.stdout.isatty() else _send
     # A bar would be drawn among the records on a terminal, also where a pipe leads there.
-    to_file = stat.S_ISREG(os.fstat(out.fileno()).st_mode)
-    with closing(out), progress_bar(None if to_file else False, "cat", " records", total) as show:
+    to_file = stat.S_ISREG(os.fstat(sys.stdout.fileno()).st_mode)
+    with progress_bar(None if to_file else False, "cat", " records", count) as show:
         done = 0
-        for run in epoch.runs(limit):
-            data = encode(run)
-            out.write(inert_lines(data.decode()).encode() if on_terminal else data)
-            out.flush()
+        for run in epoch.runs(count):
+            write(encode(run))
             show(done := done + len(run))
+
+
+def _show(data: bytes) -> None:
+    say_lines(data.decode())
+
+
+def _send(data: bytes) -> None:
+    """With no buffer, which after Ctrl-C would still wait to be emptied."""
+    rest = memoryview(data)
+    while rest:
+        rest = rest[os.write(sys.stdout.fileno(), rest) :]

@@ -38,15 +38,14 @@ def damaged(build: Build) -> Iterator[int]:
 class Epoch:
     """One epoch of a build, in the order that `load` gives it. With no seed, in stored order."""
 
-    def __init__(self, build: Build, seed: int | None, epoch: int = 0) -> None:
-        self._stored = Stored(build.home, lambda: build, None)
+    def __init__(self, build: Build, seed: int | None, epoch: int = 0, budget: int | None = None) -> None:
+        self._stored = Stored(build.home, lambda: build, budget)
         self.reader = self._stored.bind(build, PlainRebuilder)
         stored = Dataset(self._stored, step("cache"))
         self.records = stored if seed is None else stored.shuffle(seed=seed).epoch(epoch)
 
-    def runs(self, limit: int | None = None) -> Iterator[list[object]]:
-        """The first `limit` records in short lists, which spares a call for each record."""
-        count = len(self.records) if limit is None else min(limit, len(self.records))
+    def runs(self, count: int) -> Iterator[list[object]]:
+        """The first `count` records in short lists, which spares a call for each record."""
         return self._stored.runs(self._blocks(count), When(0))
 
     def _blocks(self, count: int) -> Iterator[Block]:

@@ -29,6 +29,7 @@ _REWORDED = {
     r" load\(\) and copy_to\(\) take a URL as a str\.": "",
     r" To read an existing cache without its source files, use shufcache\.load\(\)\.": "",
     r"adapt\(force=True\)": "`shufcache adapt --force`",
+    r"memory_budget[= ]": "",
     r"force=True": "--force",
     r"verify\(\)": "`shufcache verify`",
     r"copy_to\((url)?\)": "`shufcache copy`",

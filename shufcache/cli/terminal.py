@@ -14,18 +14,20 @@ def _escape(found: re.Match[str]) -> str:
     return f"\\u{ord(found[0]):04x}"  # as JSON spells it, so that JSON stays valid
 
 
-def inert_lines(text: str) -> str:
-    return _ACTIVE_IN_LINES.sub(_escape, text)
-
-
 def inert_line(text: str) -> str:
     return _ACTIVE_IN_A_LINE.sub(_escape, text)
 
 
 def say(text: str, *, err: bool = False) -> None:
-    """Print one line, whatever it holds and whatever the locale can encode."""
+    """Print one line, whatever it holds."""
+    say_lines(inert_line(text) + "\n", err=err)
+
+
+def say_lines(text: str, *, err: bool = False) -> None:
+    """Print text that keeps its tabs and line feeds, whatever the locale can encode."""
     encoding = getattr(sys.stderr if err else sys.stdout, "encoding", None) or "utf-8"
-    click.echo(inert_line(text).encode(encoding, "backslashreplace").decode(encoding), err=err)
+    text = _ACTIVE_IN_LINES.sub(_escape, text)
+    click.echo(text.encode(encoding, "backslashreplace").decode(encoding), nl=False, err=err)
 
 
 def counted(count: int, noun: str) -> str:

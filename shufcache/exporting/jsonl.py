@@ -6,6 +6,7 @@ import decimal
 import json
 import math
 import pathlib
+import sys
 import uuid
 from typing import Any
 
@@ -37,8 +38,8 @@ class Json:
         value = self.convert(value)
         try:
             return self._encode(value)
-        except ValueError:
-            raise _bad_number(value) or RefusalError("it has a number that is too long for JSON readers") from None
+        except ValueError as error:
+            raise _bad_number(value) or error from None
 
     def convert(self, value: Any) -> Any:
         """The value in the types that the json module knows."""
@@ -99,6 +100,8 @@ class Json:
 def _bad_number(value: Any) -> RefusalError | None:
     if type(value) is float and not math.isfinite(value):
         return RefusalError(f"JSON cannot hold {value}; replace it in a map(), or choose another format")
+    if type(value) is int and (digits := sys.get_int_max_str_digits()) and abs(value) >= 10**digits:
+        return RefusalError(f"Python neither writes nor reads a number of over {digits} digits; store it as bytes")
     if type(value) in (dict, list, tuple):
         for key, member in value.items() if type(value) is dict else enumerate(value):
             if refusal := _bad_number(member):

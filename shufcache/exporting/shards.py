@@ -126,12 +126,13 @@ def _write_shard(target: Target, final: Path, items: Iterator[bytes], encoder: F
         index = stack.enter_context(closing(target.draft(final.with_suffix(".idx")))) if encoder.indexed else None
         offset = 0
         for block in _blocks(items):
-            file.write(b"".join(block))
-            if index:  # as DALI reads it: each record's offset and size, framing included
-                sizes = list(map(len, block))
-                *offsets, offset = accumulate(sizes, initial=offset)
-                index.write(b"".join([b"%d %d\n" % entry for entry in zip(offsets, sizes, strict=True)]))
-        file.write(encoder.trailer)
-        file.sync()
-        if index:
-            index.sync()
+            with target.explaining_failures():
+                file.write(b"".join(block))
+                if index:  # as DALI reads it: each record's offset and size, framing included
+                    sizes = list(map(len, block))
+                    *offsets, offset = accumulate(sizes, initial=offset)
+                    index.write(b"".join([b"%d %d\n" % entry for entry in zip(offsets, sizes, strict=True)]))
+        with target.explaining_failures():
+            file.write(encoder.trailer)
+            for each in filter(None, (file, index)):
+                each.sync()

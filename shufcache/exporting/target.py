@@ -59,6 +59,15 @@ class Target:
                 os.unlink(self.path / _LOCK)  # while it is held: whoever has it open finds it gone, and makes another
             lock.release()
 
+    @contextmanager
+    def explaining_failures(self) -> Iterator[None]:
+        """Goes around the writing of drafts, and never around a user's code."""
+        try:
+            yield
+        except OSError as error:
+            error.add_note(f"The export could not be written to {self}, which is left as it was. Check the free space.")
+            raise
+
     def _refuse_other_content(self) -> None:
         """Among other files, a reader's pattern could match more than the export. Those put beside one may stay."""
         try:
