@@ -37,8 +37,27 @@ def by_round(positions: Numbers, rounds: Numbers, move: Callable[[Numbers, int],
     return moved
 
 
+class _Shuffles(Op):
+    """What a full shuffle and one through a buffer have in common."""
+
+    parent: Op
+    reshuffle: bool
+
+    def unshuffled(self) -> Op:
+        return self.parent.unshuffled()
+
+    @property
+    def random(self) -> bool:
+        return True
+
+    @property
+    def varies(self) -> bool:
+        return self.reshuffle or self.parent.varies
+
+
 @dataclass(frozen=True, eq=False)
-class Shuffle(Moved):
+class Shuffle(_Shuffles, Moved):
+    parent: Indexed
     seed: int
     reshuffle: bool
 
@@ -53,24 +72,13 @@ class Shuffle(Moved):
         get, index = self.parent.getter(when), order.lookup(self.length, self.seed, when.epoch * self.reshuffle)
         return lambda position: get(index(position))
 
-    def unshuffled(self) -> Op:
-        return self.parent.unshuffled()
-
     def beneath(self) -> Beneath:
         base, shuffles = self.parent.beneath()
         return base, (*shuffles, Shuffling(self.seed, self.reshuffle))
 
-    @property
-    def random(self) -> bool:
-        return True
-
-    @property
-    def varies(self) -> bool:
-        return self.reshuffle or self.parent.varies
-
 
 @dataclass(frozen=True, eq=False)
-class BufferShuffle(Op):
+class BufferShuffle(_Shuffles):
     parent: Op
     size: int
     seed: int
@@ -102,20 +110,9 @@ class BufferShuffle(Op):
             yield from order.random_words(_DRAWS, "buffer", self.seed, epoch, round_, block).tolist()
             block += 1
 
-    def unshuffled(self) -> Op:
-        return self.parent.unshuffled()
-
     @property
     def cardinality(self) -> Length | None:
         return self.parent.cardinality
-
-    @property
-    def random(self) -> bool:
-        return True
-
-    @property
-    def varies(self) -> bool:
-        return self.reshuffle or self.parent.varies
 
 
 @dataclass(frozen=True, eq=False)
