@@ -3,6 +3,7 @@
 import math
 import sys
 import traceback
+from collections.abc import Iterator
 from contextlib import closing
 from itertools import islice
 from threading import Lock
@@ -93,6 +94,10 @@ class _Batches(keras.utils.PyDataset):  # type: ignore[misc]
         if self._count is None:
             raise TypeError("These batches are endless, so they have no length. Give fit() steps_per_epoch.")
         return self._count
+
+    def __iter__(self) -> Iterator[Any]:
+        """The batches of the next epoch, which this does not use up. Keras itself reads by index."""
+        return (mapped(_for_keras, batch) for batch in self._data.epoch(self._clock.upcoming))
 
     @property
     def num_batches(self) -> int | None:

@@ -41,6 +41,9 @@ class TfData(Store):
             yield from ({"x": x, "y": y} for x, y in zip(xs, batch["y"].tolist(), strict=True))
 
     def _cached(self) -> tf.data.Dataset:
+        return self.uncached().cache(str(self.folder / "cache"))
+
+    def uncached(self) -> tf.data.Dataset:
         sample, padded = self.source.sample, self.source.workload.padded
         integers = tf.TensorSpec([None], tf.int64)
         if isinstance(sample, bytes):
@@ -52,7 +55,7 @@ class TfData(Store):
         data = tf.data.Dataset.from_generator(self._source_batches, output_signature=signature).unbatch()
         if padded:
             data = data.map(lambda record: {**record, "x": record["x"][: record["length"]]})
-        return data.cache(str(self.folder / "cache"))
+        return data
 
     def _source_batches(self) -> Iterator[dict[str, Any]]:
         # from_generator too pays for each element, so it is fed batches.

@@ -5,12 +5,15 @@ blocks, which the graph takes apart again. A column of one shape crosses stacked
 to end, with each element's start, size and shape.
 """
 
+import atexit
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from contextlib import closing
-from functools import partial
-from time import monotonic
+from inspect import GEN_RUNNING, getgeneratorstate
+from threading import Event
+from time import monotonic, sleep
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 import tensorflow as tf
@@ -25,9 +28,14 @@ from shufcache.pipeline.stream import Stream
 _BLOCK_ELEMENTS, _BLOCK_BYTES = 4096, 4 << 20
 _BLOCK_SECONDS = 0.02  # a slow pipeline's elements do not wait for a full block
 _ALIGNMENT = 64  # TensorFlow takes an array over without a copy if it starts at a multiple of this
+_QUIET_SECONDS, _EXIT_SECONDS = 0.1, 10
 
 _Block = tuple[Any, ...]
+_Blocks = Generator[_Block, None, None]
 _untraced = tf.autograph.experimental.do_not_convert  # AutoGraph has nothing to rewrite here, and takes long to see it
+
+_passes: WeakSet[_Blocks] = WeakSet()
+_exiting = Event()
 
 
 def dataset(data: Stream, layout: Layout) -> Any:
@@ -35,7 +43,9 @@ def dataset(data: Stream, layout: Layout) -> Any:
     is_direct = layout.is_plain and all(column.is_fixed for column in layout.columns)
     feed = _batched if is_direct and stores_of(data._op) else _gathered
     signature = tuple(map(_block_spec, layout.columns))
-    blocks = tf.data.Dataset.from_generator(partial(feed, data, layout), output_signature=signature).prefetch(1)
+    blocks = tf.data.Dataset.from_generator(
+        lambda: _stoppable(feed(data, layout)), output_signature=signature
+    ).prefetch(1)
     flat = blocks.unbatch() if is_direct else blocks.flat_map(_untraced(lambda *block: _elements(layout, block)))
     if (count := data.cardinality) is not None:
         known = tf.data.INFINITE_CARDINALITY if count == math.inf else count
@@ -46,7 +56,27 @@ def dataset(data: Stream, layout: Layout) -> Any:
     return nested
 
 
-def _batched(data: Stream, layout: Layout) -> Iterator[_Block]:
+def _stoppable(blocks: _Blocks) -> _Blocks:
+    _passes.add(blocks)
+    with closing(blocks):
+        while not _exiting.is_set():
+            if (block := next(blocks, None)) is None:
+                return
+            yield block
+    raise RuntimeError("This pass cannot go on: the program is ending.")
+
+
+@atexit.register
+def _stop_passes() -> None:
+    """A thread of TensorFlow's that is reading ahead when the interpreter is taken down aborts the process."""
+    _exiting.set()
+    deadline, busy = monotonic() + _EXIT_SECONDS, bool(_passes)
+    while busy and monotonic() < deadline:
+        busy = any(getgeneratorstate(blocks) == GEN_RUNNING for blocks in list(_passes))
+        sleep(_QUIET_SECONDS)  # also after the last one, whose thread has yet to leave Python
+
+
+def _batched(data: Stream, layout: Layout) -> _Blocks:
     """Stored records of one shape, which the kernel decodes straight into blocks."""
     parts = [part for stored in stores_of(data._op) for part in stored.reader.store.parts]
     largest = max((part.raw_size // part.count for part in parts), default=1)
@@ -61,7 +91,7 @@ def _batched(data: Stream, layout: Layout) -> Iterator[_Block]:
             raise
 
 
-def _gathered(data: Stream, layout: Layout) -> Iterator[_Block]:
+def _gathered(data: Stream, layout: Layout) -> _Blocks:
     op, columns = data._op, layout.columns
     # A user's function may fill one buffer again and again. A cache or a batch makes new arrays.
     is_new = bool(stores_of(op)) or (isinstance(op, Batch) and op.collate is None and bool(stores_of(op.parent)))

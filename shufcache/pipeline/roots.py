@@ -161,8 +161,3 @@ class FromSequence(Indexed):
                     blame(error, "the source", number)
                     raise
                 yield record
-
-
-@dataclass(frozen=True, eq=False)
-class Files(FromSequence):
-    """Paths. A cache that is built from them depends on their files."""

@@ -1,0 +1,41 @@
+"""Train on a tf.data pipeline that is sorted by class, with one line in place of .cache(path).shuffle(n).
+
+The data is scikit-learn's copy of "Optical Recognition of Handwritten Digits", by E. Alpaydin and C. Kaynak
+(1998), from the UCI Machine Learning Repository.
+"""
+
+import tempfile
+
+import tensorflow as tf
+from sklearn.datasets import load_digits
+
+import shufcache.tensorflow
+
+
+def main(path):
+    digits = load_digits()
+    everything = tf.data.Dataset.from_tensor_slices((digits.data, digits.target))
+    everything = everything.map(lambda pixels, label: (tf.cast(pixels / 16, tf.float32), label))
+    test_pixels, test_labels = everything.take(400).batch(400).get_single_element()
+    by_class = tf.data.Dataset.range(10).flat_map(lambda digit: everything.skip(400).filter(lambda _, y: y == digit))
+
+    train = by_class.apply(shufcache.tensorflow.cache(path, seed=0)).batch(32).prefetch(tf.data.AUTOTUNE)
+
+    weights = tf.Variable(tf.zeros([64, 10]))
+
+    @tf.function
+    def train_one_epoch():
+        for pixels, labels in train:  # a new full shuffle on each call
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, pixels @ weights))
+            weights.assign_sub(0.5 * tape.gradient(loss, weights))
+
+    for epoch in range(5):
+        train_one_epoch()
+        correct = tf.argmax(test_pixels @ weights, axis=1) == test_labels
+        print(f"epoch {epoch}: accuracy {correct.numpy().mean():.1%}")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:  # with a lasting path, the next run would not read the source
+        main(folder)
