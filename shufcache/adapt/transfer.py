@@ -1,7 +1,7 @@
 """New builds from the parts of existing ones, with no record decoded: merging and copying."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -45,7 +45,7 @@ def merge(inputs: Sequence[Build | None], folder: Folder, force: bool) -> Build:
         origin = current.manifest.origin if current and grows else Origin()
         origin = replace(origin, merged=tuple(name for build in builds for name in _ingredients(build)))
         first = builds[0].manifest
-        return _commit(folder, Manifest(new_id(), first.backend, first.compression, origin, tuple(parts)))
+        return commit(folder, Manifest(new_id(), first.backend, first.compression, origin, tuple(parts)))
 
 
 def _resolve(inputs: Sequence[Build | None], current: Build | None) -> list[Build]:
@@ -94,7 +94,7 @@ def copy(build: Build, folder: Folder) -> Build:
             for number in (store := _filled(build, folder, copied.parts)).damaged():
                 folder.remove(CHECKPOINT)
                 raise (store if build.store.is_intact() else build.store).damage(number, "its checksum does not match")
-        return _commit(folder, copied)
+        return commit(folder, copied)
 
 
 def _continued(build: Build, folder: Folder, current: Build | None) -> Manifest | None:
@@ -120,16 +120,22 @@ def _filled(build: Build, folder: Folder, parts: Sequence[Part]) -> Store:
         for old, new in zip(build.manifest.parts, parts, strict=True):
             for name, new_name in zip(old.files, new.files, strict=True):
                 start = there.get(new_name, 0)
-                for size in _append(build.store.content(old, name, start), folder.path / new_name, start):
-                    show(done := done + size)
+                _append(counted(build.store.content(old, name, start), done, show), folder.path / new_name, start)
+                done += sizes[new_name] - start
     return Store(folder.path, parts)
 
 
-def _append(pieces: Iterator[memoryview], path: Path, start: int = 0) -> Iterator[int]:
+def counted(pieces: Iterable[memoryview], done: int, show: Callable[[int], object]) -> Iterator[memoryview]:
+    """The same pieces, each added to a progress bar once it has been used."""
+    for piece in pieces:
+        yield piece
+        show(done := done + len(piece))
+
+
+def _append(pieces: Iterable[memoryview], path: Path, start: int = 0) -> None:
     with closing(disk.Appender(path, start)) as file:
         for piece in pieces:
             file.write(piece)
-            yield len(piece)
         try:
             file.sync()
         except OSError:  # a sync that is tried again can falsely pass
@@ -141,7 +147,7 @@ def _is_copy(found: Build, build: Build) -> bool:
     return found.manifest.build == build.manifest.build and found.store.is_intact()
 
 
-def _commit(folder: Folder, manifest: Manifest) -> Build:
+def commit(folder: Folder, manifest: Manifest) -> Build:
     folder.write(manifest)
     folder.remove(CHECKPOINT, BUILDER)
     return committed(folder)
@@ -157,7 +163,7 @@ def _linked_parts(build: Build, folder: Folder) -> tuple[Part, ...]:
     for old, new in zip(build.manifest.parts, parts, strict=True):
         for name, new_name in zip(old.files, new.files, strict=True):
             if not _linked(Path(build.home.path, name), folder.path / new_name):
-                sum(_append(build.store.content(old, name), folder.path / new_name))
+                _append(build.store.content(old, name), folder.path / new_name)
     return parts
 
 
