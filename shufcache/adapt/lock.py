@@ -63,12 +63,16 @@ def _sweep_and_release(folder: Folder, lock: "BaseFileLock") -> None:
         lock.release()
 
 
-def announce(folder: Folder) -> bool:
+def signature() -> str:
+    return f"process {os.getpid()} on {platform.node()}"
+
+
+def announce(folder: Folder, name: str | None = None) -> bool:
     """Tell waiters who is building. Returns whether an earlier builder left without finishing."""
     note = folder.path / BUILDER
     unfinished = note.exists()
     with closing(disk.Appender(note)) as file:
-        file.write(f"process {os.getpid()} on {platform.node()}".encode(errors="replace"))
+        file.write((name or signature()).encode(errors="replace"))
         file.flush()
     return unfinished
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from shufcache.adapt import code, files
+from shufcache.build import Home
 from shufcache.folder import Folder
 from shufcache.manifest import Origin
 
@@ -45,13 +46,14 @@ class Demand:
     depends_on: tuple[Path, ...]
 
     def origin(
-        self, folder: Folder, steps: Iterable[str], makers: Iterable[object], file_lists: Sequence[Sequence[str]]
+        self, home: Home, steps: Iterable[str], makers: Iterable[object], file_lists: Sequence[Sequence[str]]
     ) -> Origin:
         """The origin that a build begun now would have. `file_lists` are the source's own files."""
         listed: list[str] = []
+        own = Path(home.path)
         digest = hashlib.sha256()
-        of_source = (files.listed_fingerprints(paths, folder.path) for paths in file_lists)
-        for line in chain(files.fingerprints(self.depends_on, folder.path), *of_source):
+        of_source = (files.listed_fingerprints(paths, own) for paths in file_lists)
+        for line in chain(files.fingerprints(self.depends_on, own), *of_source):
             digest.update(os.fsencode(line) + b"\0")
             if len(listed) < _LISTED_FILES:
                 listed.append(line)
