@@ -20,15 +20,11 @@ from shufcache.pipeline.ops import Blocks, Leaf, Numbers, When
 from shufcache.stores.base import Wanted
 from shufcache.stores.joined import JoinedStore
 
-_FETCH_BYTES = 4 << 20  # what fetching decompresses at one time, when records go one by one
-
 
 class Reader:
     def __init__(self, build: Build, rebuilder: type[Rebuilder] = Rebuilder) -> None:
         self.build, self.store, self._rebuilder = build, build.store, rebuilder
         self.part_tables = [part.layouts for part in build.manifest.parts]
-        raw_size = sum(part.raw_size for part in build.manifest.parts)
-        self._fetch_records = max(1, _FETCH_BYTES * self.store.count // max(raw_size, 1))
 
     @cached_property
     def decoder(self) -> Decoder:
@@ -60,12 +56,6 @@ class Reader:
         except Exception as error:
             error.add_note(f"shufcache: raised while reading record {number} of {self.store.where()}.")
             raise
-
-    def pieces(self, blocks: Blocks) -> Iterator[Wanted]:
-        """Records that go one by one, in pieces that are short where records are large."""
-        for numbers, _ in blocks:
-            for first in range(0, len(numbers), self._fetch_records):
-                yield numbers[first : first + self._fetch_records], True
 
     def runs(self, numbers: Ints, buffers: Buffers, spans: Ints) -> Iterator[list[Any]]:
         row = 0
@@ -123,7 +113,8 @@ class Stored(Leaf):
 
     def runs(self, blocks: Blocks, when: When) -> Iterator[list[Any]]:
         """The same records in lists, which are short where records are large."""
-        for fetched in when.own(self.reader.store.stream(self.reader.pieces(blocks), self.budget)):
+        wanted = ((block.positions, True) for block in blocks)
+        for fetched in when.own(self.reader.store.stream(wanted, self.budget)):
             yield from self.reader.runs(*fetched)
 
     def batches(self, blocks: Blocks, when: When, padding: Padding | None) -> Iterator[Any]:

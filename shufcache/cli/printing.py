@@ -34,7 +34,7 @@ class _Shown(Json):
         return [self.of_other(row) for row in value] if isinstance(value, np.ndarray) and value.ndim else str(value)
 
 
-class _Lines:
+class Lines:
     def __init__(self) -> None:
         self._json, self._warned = _Shown().text, False
 
@@ -64,7 +64,8 @@ class _Lines:
 def print_records(epoch: Epoch, limit: int | None, as_json: bool) -> None:
     if sys.stdout is None:
         raise ValueError("Standard output is closed.")
-    lines, count = _Lines(), len(epoch.records) if limit is None else min(limit, len(epoch.records))
+    sys.set_int_max_str_digits(0)  # or a very long number would have no form
+    lines, count = Lines(), len(epoch.records) if limit is None else min(limit, len(epoch.records))
     encode = lines.of_text if not as_json and epoch.reader.decoder.fields() == {"": "str"} else lines.of_json
     write = _show if sys.stdout.isatty() else _send
     # A bar would be drawn among the records on a terminal, also where a pipe leads there.

@@ -21,8 +21,10 @@ class PlainRebuilder(Rebuilder):
         if self.members is not None:
             return dict(zip(self.members, parts, strict=True))
         match self.kind, parts:
-            case ("registered", [value]) | ("enum" | "set" | "frozenset" | "tensor" | "torch.Size", [value]):
-                return tuple(value) if self.kind == "torch.Size" and type(value) is list else value
+            case "registered" | "enum" | "set" | "frozenset" | "tensor", [value]:
+                return value
+            case "torch.Size", [list(sizes)]:
+                return tuple(sizes)
             case "flag", [name, value]:
                 return value if name is None else name
             case "tensor bits", [np.ndarray() as bits] if self._description[1:] == ("bfloat16",):
@@ -33,29 +35,39 @@ class PlainRebuilder(Rebuilder):
         return super().__call__(*parts)
 
 
-def _mapping(keys: list[Any], values: list[Any]) -> Any:
-    """Keys that have lost their classes may be equal, or unfit for a dict. Pairs lose none of them."""
-    pairs = list(zip(keys, values, strict=True))
+class _Key:
+    """Keys that have lost their classes may be equal, or unfit for a dict. Wrapped in this, each keeps its place."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+def _mapping(keys: list[Any], values: list[Any]) -> dict[Any, Any]:
     with suppress(TypeError):
-        if len(mapping := dict(pairs)) == len(pairs):
+        if len(mapping := dict(zip(keys, values, strict=True))) == len(keys):
             return mapping
-    return pairs
+    return dict(zip(map(_Key, keys), values, strict=True))
 
 
-CORE = frozenset({type(None), bool, int, float, str, bytes, list, tuple, np.ndarray})
+_CORE = frozenset({type(None), bool, int, float, str, bytes, list, tuple, np.ndarray})
 
 
 def plain(value: Any) -> Any:
     """The value without its own class. What it holds is left as it is, and so is a type with no plainer form."""
     cls = type(value)
-    if cls in CORE:
+    if cls in _CORE:
         return value
+    if cls is _Key:
+        return value.value
     if registration := kinds.REGISTERED.get(cls):
         return plain(registration.encode(value))
     if isinstance(value, enum.Enum):
         return value._value_ if value._name_ is None else value._name_
     if isinstance(value, Mapping):
-        if cls is dict and CORE.issuperset(map(type, value)):
+        if cls is dict and _CORE.issuperset(map(type, value)):
             return value
         return _mapping([plain(key) for key in value], list(value.values()))
     if cls in (set, frozenset):

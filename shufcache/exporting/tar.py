@@ -4,6 +4,7 @@ import io
 import re
 import tarfile
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -120,14 +121,27 @@ class Tar(Format):
         if cls is list and len(value) == 1 and type(value[0]) is bytes:  # as an Example holds an encoded image
             return (), value[0]
         if cls is np.ndarray and not value.dtype.hasobject:
-            np.save(file := io.BytesIO(), in_numpy_dtype(value), allow_pickle=False)
-            return _NPY, file.getvalue()
+            return _NPY, _npy(in_numpy_dtype(value))
         if is_image(value):
             if value.mode not in _PNG_MODES:
                 return self._content(pixels(value))
             value.save(file := io.BytesIO(), "PNG")
             return _PNG, file.getvalue()
         return _INTEGER if cls is int or isinstance(value, np.integer) else _JSON, json_bytes(self._json(value))
+
+
+def _npy(array: Any) -> bytes:
+    if array.dtype.kind in "biufc":
+        return _npy_header(array.dtype.str, array.shape) + bytes(array.tobytes())
+    np.save(file := io.BytesIO(), array, allow_pickle=False)
+    return file.getvalue()
+
+
+@lru_cache(maxsize=4096)
+def _npy_header(dtype: str, shape: tuple[int, ...]) -> bytes:
+    file = io.BytesIO()
+    np.lib.format.write_array_header_1_0(file, {"descr": dtype, "fortran_order": False, "shape": shape})
+    return file.getvalue()
 
 
 def _checked_key(given: Any) -> str:

@@ -1,6 +1,8 @@
 """TFRecord files of tf.train.Example, written without TensorFlow."""
 
+import math
 import struct
+from array import array as typed_array
 from collections.abc import Iterator
 from typing import Any
 
@@ -99,6 +101,8 @@ class TFRecord(Format):
             _fill_integers(feature, list(map(int, items)) if bool in classes else items)
         elif classes <= _STRINGS:
             feature.bytes_list.value.extend(map(_string, items) if str in classes else items)
+        elif classes == {float} and typed_array("f", items).tolist() == items:
+            feature.float_list.value.extend(items)
         elif classes <= _NUMBERS:
             if int in classes and (large := [item for item in items if type(item) is int and abs(item) > 1 << 53]):
                 raise RefusalError(f"float32 cannot hold {large[0]:#x}, which stands among floats; store it apart")
@@ -116,9 +120,11 @@ class TFRecord(Format):
             return array.astype("<f4", copy=False)
         with np.errstate(all="ignore"):
             narrow = array.astype("<f4")
-        for index in np.flatnonzero(narrow != array):
-            wide, near = array[index], narrow[index]
-            if np.isinf(near):
+        if self._round_floats and np.isfinite(narrow).all():
+            return narrow
+        inexact = narrow != array
+        for wide, near in zip(array[inexact].tolist(), narrow[inexact], strict=True):
+            if math.isinf(near):
                 raise RefusalError(f"{wide} is beyond the range of float32, the one float of {_NAME}; scale it")
             # 0.1 is no float32, but the nearest one is written 0.1 too: no digit is lost.
             if not (self._round_floats or wide != wide or float(str(near)) == wide):

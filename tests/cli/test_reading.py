@@ -110,7 +110,8 @@ def test_no_command_needs_the_classes_of_the_records(monkeypatch):
 
 def test_instances_may_be_keys_and_members_of_sets():
     make([{Sample(Colour.RED, 1): {Sample(Colour.RED, 2)}}])
-    assert json.loads(output("cat c")) == [[{"colour": "RED", "rest": 1}, [{"colour": "RED", "rest": 2}]]]
+    assert json.loads(output("cat c")) == {'{"colour":"RED","rest":1}': [{"colour": "RED", "rest": 2}]}
+    assert "is not a str" in mistake("export c -o out --format jsonl")
 
 
 def test_records_that_carry_their_own_layouts_need_no_class_either():
