@@ -23,6 +23,9 @@ from shufcache.pipeline.stream import Dataset, Stream
 
 __all__ = ["DataLoader"]
 
+# A tensor leaves a worker in shared memory of its own. Below this size, an array in the pipe takes half the time.
+_SHARED_BYTES = 1 << 17
+_READY = frozenset(map(np.dtype, "?bBhilefd"))  # the usual dtypes, which torch takes as they are
 _WORKER_OPTIONS = (
     *("num_workers", "pin_memory", "pin_memory_device", "timeout", "worker_init_fn"),
     *("multiprocessing_context", "generator", "prefetch_factor", "persistent_workers"),
@@ -135,13 +138,14 @@ class DataLoader(base.DataLoader[Any]):
         worker: Any = Worker(plan, options["num_workers"])
         inner: Any = self._persistent
         if inner is None:
-            inner = base.DataLoader(worker, None, sampler=Tickets(), collate_fn=_Finish(plan), **options)
+            finish = _Finish(plan, least=0 if self.pin_memory else _SHARED_BYTES)  # torch pins only tensors
+            inner = base.DataLoader(worker, None, sampler=Tickets(), collate_fn=finish, **options)
             self._persistent = inner if self.persistent_workers else None
         inner.sampler.job = job
         for element in inner:
             if element is End:
                 return
-            yield element
+            yield _tensors(element) if plan.collate is None else element
             if inner.sampler.job is not job:
                 raise RuntimeError(
                     "A later pass has taken over this loader's persistent workers. For two passes at once, "
@@ -186,8 +190,8 @@ def _rank() -> Rank:
 class _Finish:
     """The last step for an element, which is a batch already unless `lists` says that it is a list of records."""
 
-    def __init__(self, plan: Plan, lists: bool = False) -> None:
-        self._plan, self._lists = plan, lists and plan.batch_size is not None
+    def __init__(self, plan: Plan, lists: bool = False, least: int = 0) -> None:
+        self._plan, self._lists, self._least = plan, lists and plan.batch_size is not None, least
 
     @property
     def given(self) -> Callable[[Any], Any] | None:
@@ -195,28 +199,30 @@ class _Finish:
 
     def __call__(self, element: Any) -> Any:
         if self.given is None or element is End:
-            return _tensors(collate(element) if self._lists else element)
+            return _tensors(collate(element) if self._lists else element, self._least)
         return self.given(element) if self._lists or self._plan.batch_size is None else element
 
 
-def _tensors(value: Any) -> Any:
-    """The same nesting, with a tensor for each NumPy array or number that torch has a dtype for."""
+def _tensors(value: Any, least: int = 0) -> Any:
+    """The same nesting, with a tensor for each NumPy value of `least` bytes or more that torch has a dtype for."""
     cls = type(value)
-    if isinstance(value, np.ndarray | np.generic):
-        return _tensor(value)
     if cls is dict:
-        return {key: _tensors(item) for key, item in value.items()}
+        return {key: _tensors(item, least) for key, item in value.items()}
+    if cls is np.ndarray and not least and value.dtype in _READY and value.flags.carray:
+        return torch.from_numpy(value)
+    if isinstance(value, np.ndarray | np.generic):
+        return _tensor(value) if value.nbytes >= least else value
     if cls is tuple or cls is list:
-        return value if set(map(type, value)) <= {str, bytes, int, float} else cls(map(_tensors, value))
+        return value if set(map(type, value)) <= {str, bytes, int, float} else cls(map(_tensors, value, repeat(least)))
     if cls in kinds.REGISTERED:
         return value
     if isinstance(value, MutableMapping):
         value = copy.copy(value)
-        value.update(_tensors(dict(value)))
+        value.update(_tensors(dict(value), least))
     elif kinds.is_named_tuple(cls) or kinds.is_dataclass(cls):
         fields = kinds.field_names(cls)
         extras = kinds.extra_names(value, fields)
-        return kinds.assemble(cls, fields, extras, _tensors(kinds.take_apart(value, fields, extras)))
+        return kinds.assemble(cls, fields, extras, _tensors(kinds.take_apart(value, fields, extras), least))
     return value
 
 

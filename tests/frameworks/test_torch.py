@@ -5,6 +5,7 @@ import gc
 import json
 import multiprocessing
 import os
+import pickle
 import random
 from collections import OrderedDict, namedtuple
 from itertools import islice
@@ -269,6 +270,12 @@ def test_awkward_arrays_become_equal_writable_tensors_or_stay_as_they_are():
     assert_same(list(DataLoader(sc.from_sequence(given), None)), [tensor for _, tensor in converted] + kept)
 
 
+def test_only_large_arrays_leave_a_worker_in_shared_memory():
+    [batch] = DataLoader(sc.from_sequence([(np.ones(1 << 16, np.float32), 7)]), 1, num_workers=1)
+    assert_same(batch, (torch.ones(1, 1 << 16), torch.tensor([7])))
+    assert [tensor.is_shared() for tensor in batch] == [True, False]
+
+
 def test_writing_to_a_batch_never_reaches_the_cache(data):
     loader = DataLoader(data.unshuffled(), COUNT)
     next(iter(loader))["x"].fill_(-1)
@@ -364,6 +371,20 @@ def test_set_epoch_keeps_a_loaded_state_only_of_that_epoch(data, epoch, skipped)
     loader.load_state_dict(saved(loader))
     loader.set_epoch(epoch)
     assert ys(loader) == cut(order(epoch), 10)[skipped:]
+
+
+def test_a_pickled_loader_keeps_its_place_and_counts_on_its_own(data):
+    loader = DataLoader(data, 10)
+    list(loader)
+    copy = pickle.loads(pickle.dumps(loader))
+    assert [ys(copy), ys(copy), ys(loader)] == [cut(order(epoch), 10) for epoch in (1, 2, 1)]
+
+
+@pytest.mark.parametrize("ready", [False, True])
+def test_accelerate_on_one_process_keeps_the_order_and_reshuffles(data, ready):
+    prepare = require("accelerate.data_loader").prepare_data_loader
+    loader = prepare(DataLoader(data.batch(8), None) if ready else DataLoader(data, 8))
+    assert [ys(loader), ys(loader)] == [cut(order(0), 8), cut(order(1), 8)]
 
 
 def test_a_state_of_other_data_is_refused_and_changes_nothing(data):
