@@ -42,17 +42,19 @@ class Side:
 
         list(tf.data.Dataset.range(2).map(abs).batch(2))  # the first dataset of a process pays for starting TensorFlow
 
-    def build(self, way: str, name: str, scale: float, folder: Path) -> None:
+    def choose(self, name: str, scale: float, folder: Path) -> None:
         from benchmarks.peers.tfdata import TfData
 
         self.source, self.folder = Source(WORKLOADS[name].scaled(scale)), folder
         self.peer = TfData(folder, self.source)
+
+    def build(self, way: str) -> None:
         if way == PEER:
             self.peer.write()
         elif way == OURS:
             import shufcache as sc
 
-            sc.cache(self.source, folder / "records").adapt(progress=False).close()
+            sc.cache(self.source, self.folder / "records").adapt(progress=False).close()
         else:
             self._open(way, 0)
 
@@ -90,12 +92,11 @@ class Side:
         return Epoch(first, len(self.source) / elapsed)
 
 
-def measure(sides: dict[str, Child], name: str, scale: float, rounds: int, folder: Path) -> Iterator[tuple[Any, ...]]:
+def measure(sides: dict[str, Child], rounds: int) -> Iterator[tuple[Any, ...]]:
     """For each way: its rate, its time to the first batch, and the private memory that its first epoch added."""
     memory: dict[str, int] = {}
     epochs: dict[str, list[Epoch]] = {way: [] for way in sides}
     for way, child in sides.items():
-        child.call(Side.build, way, name, scale * SHARES[name], folder)
         child.run(release_freed_memory)
         with child.private_memory() as samples:
             child.call(Side.epoch, way, 0)
@@ -125,7 +126,12 @@ def main() -> None:
         for name in arguments.workloads:
             log(name)
             with tempfile.TemporaryDirectory(dir=arguments.dir) as folder:
-                found = list(measure(sides, name, arguments.scale, arguments.rounds, Path(folder)))
+                for child in ours, peer:
+                    child.call(Side.choose, name, arguments.scale * SHARES[name], Path(folder))
+                # All are built in our process: a Python generator makes TensorFlow slow malloc down for good.
+                for way in sides:
+                    ours.call(Side.build, way)
+                found = list(measure(sides, arguments.rounds))
             count, peer_rate = WORKLOADS[name].scaled(arguments.scale * SHARES[name]).count, found[-1][1]
             for way, rate, first, memory in found:
                 figures = rounded(rate), f"{rate / peer_rate:.1f}x", rounded(first * 1000), rounded(memory / 1e6)

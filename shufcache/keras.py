@@ -5,6 +5,7 @@ import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import closing
+from importlib import import_module
 from itertools import islice
 from threading import Lock
 from typing import Any
@@ -140,8 +141,10 @@ class _Batches(keras.utils.PyDataset):  # type: ignore[misc]
         def blank(_: str, field: Field | None, real: Any) -> Any:
             if field is None or field.kind != "dense" or field.shape is None:
                 return real
-            shape = [index + 1 if size is None else size for size in field.shape]
-            return np.zeros(shape, "U1" if field.dtype == TEXT else field.dtype)
+            shape = real.shape if self._count == 1 else [index + 1 if size is None else size for size in field.shape]
+            if field.dtype == TEXT:  # Keras finds no dtype in NumPy's text
+                return import_module("tensorflow").zeros(shape, "string")
+            return np.zeros(shape, field.dtype)
 
         self._fields = survey(self._data._op).fields if self._fields is None else self._fields
         return mapped(blank, self._fields, mapped(_for_keras, _at(self._data.epoch(self._clock.upcoming), index)))

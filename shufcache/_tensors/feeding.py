@@ -1,38 +1,33 @@
 """A pipeline as a `tf.data.Dataset`.
 
 Each value that a Python generator hands to TensorFlow costs about 0.4 ms, whatever its size. So elements cross in
-blocks, which the graph takes apart again. A column of one shape crosses stacked. Any other crosses as all its items end
-to end, with each element's start, size and shape.
+blocks, which the graph takes apart again.
 """
 
 import atexit
 import math
-from collections.abc import Generator, Sequence
+from collections.abc import Generator
 from contextlib import closing
+from functools import partial
 from inspect import GEN_RUNNING, getgeneratorstate
 from threading import Event
 from time import monotonic, sleep
 from typing import Any
 from weakref import WeakSet
 
-import numpy as np
 import tensorflow as tf
-from numpy.typing import NDArray
 
+from shufcache._tensors.blocks import Gatherer
 from shufcache._tensors.specs import CURE, Column, Layout
 from shufcache._tensors.survey import stores_of
-from shufcache._tensors.values import weight
-from shufcache.pipeline.batching import Batch
 from shufcache.pipeline.stream import Stream
 
-_BLOCK_ELEMENTS, _BLOCK_BYTES = 4096, 4 << 20
+_BLOCK_ELEMENTS, _BLOCK_BYTES = 4096, 8 << 20
 _BLOCK_SECONDS = 0.02  # a slow pipeline's elements do not wait for a full block
-_ALIGNMENT = 64  # TensorFlow takes an array over without a copy if it starts at a multiple of this
 _QUIET_SECONDS, _EXIT_SECONDS = 0.1, 10
 
 _Block = tuple[Any, ...]
 _Blocks = Generator[_Block, None, None]
-_untraced = tf.autograph.experimental.do_not_convert  # AutoGraph has nothing to rewrite here, and takes long to see it
 
 _passes: WeakSet[_Blocks] = WeakSet()
 _exiting = Event()
@@ -43,16 +38,18 @@ def dataset(data: Stream, layout: Layout) -> Any:
     is_direct = layout.is_plain and all(column.is_fixed for column in layout.columns)
     feed = _batched if is_direct and stores_of(data._op) else _gathered
     signature = tuple(map(_block_spec, layout.columns))
-    blocks = tf.data.Dataset.from_generator(
-        lambda: _stoppable(feed(data, layout)), output_signature=signature
-    ).prefetch(1)
-    flat = blocks.unbatch() if is_direct else blocks.flat_map(_untraced(lambda *block: _elements(layout, block)))
+    blocks = tf.data.Dataset.from_generator(lambda: _stoppable(feed(data, layout)), output_signature=signature)
+    rows = blocks.prefetch(1).unbatch() if is_direct else blocks.prefetch(1).flat_map(_rows)
     if (count := data.cardinality) is not None:
         known = tf.data.INFINITE_CARDINALITY if count == math.inf else count
-        flat = flat.apply(tf.data.experimental.assert_cardinality(known))
-    # A map() would derive a spec of its own, which loses static sizes and the raggedness of single rows.
-    nested = tf.data.experimental.from_variant(tf.data.experimental.to_variant(flat), layout.spec)
-    nested._shufcache_input = flat  # the Python callbacks live only as long as this does
+        rows = rows.apply(tf.data.experimental.assert_cardinality(known))
+    variant, function = tf.data.experimental.to_variant(rows), None
+    if not is_direct:
+        function = tf.function(partial(_element, layout), autograph=False).get_concrete_function(*rows.element_spec)
+        variant = _mapped(variant, function)
+    # The spec that TensorFlow would derive lacks static sizes, and the raggedness of single rows.
+    nested = tf.data.experimental.from_variant(variant, layout.spec)
+    nested._shufcache_inputs = rows, function  # the graph's functions live only as long as these do
     return nested
 
 
@@ -92,51 +89,24 @@ def _batched(data: Stream, layout: Layout) -> _Blocks:
 
 
 def _gathered(data: Stream, layout: Layout) -> _Blocks:
-    op, columns = data._op, layout.columns
-    # A user's function may fill one buffer again and again. A cache or a batch makes new arrays.
-    is_new = bool(stores_of(op)) or (isinstance(op, Batch) and op.collate is None and bool(stores_of(op.parent)))
-    rows: list[list[NDArray[Any]]] = []
-    size, due = 0, 0.0
+    gatherers = [Gatherer(column.dtype, column.rank, column.is_fixed) for column in layout.columns]
+    count, size, due = 0, 0, 0.0
     with closing(iter(data)) as elements:
         try:
             for element in elements:
-                row = list(map(Column.conformed, columns, layout.values(element)))
-                rows.append(row if is_new else [array.copy() for array in row])
-                size += sum(map(weight, row))
-                if size >= _BLOCK_BYTES or len(rows) >= _BLOCK_ELEMENTS or monotonic() >= due:
-                    block, rows = _block(columns, rows), []
-                    yield block
-                    size, due = 0, monotonic() + _BLOCK_SECONDS
+                arrays = list(map(Column.conformed, layout.columns, layout.values(element)))  # all of them, or none
+                count, size = count + 1, size + sum(map(Gatherer.add, gatherers, arrays))
+                if size >= _BLOCK_BYTES or count >= _BLOCK_ELEMENTS or monotonic() >= due:
+                    count = size = 0
+                    del element, arrays
+                    yield tuple(map(Gatherer.take, gatherers))
+                    due = monotonic() + _BLOCK_SECONDS
         except Exception:
-            if rows:
-                yield _block(columns, rows)
+            if count:
+                yield tuple(map(Gatherer.take, gatherers))
             raise
-    if rows:
-        yield _block(columns, rows)
-
-
-def _block(columns: Sequence[Column], rows: list[list[NDArray[Any]]]) -> _Block:
-    return tuple(map(_joined, columns, zip(*rows, strict=True)))
-
-
-def _joined(column: Column, arrays: Sequence[NDArray[Any]]) -> Any:
-    sizes = np.array([array.size for array in arrays], np.int64)
-    items = np.concatenate(arrays, axis=None, out=_aligned(int(sizes.sum()), column.dtype))
-    if column.is_fixed:
-        return items.reshape(len(arrays), *arrays[0].shape)
-    starts, shapes = np.cumsum(sizes) - sizes, [array.shape for array in arrays]
-    if column.rank is None:  # filled up with -1 to the highest rank
-        rank = max(map(len, shapes))
-        shapes = [shape + (-1,) * (rank - len(shape)) for shape in shapes]
-    return items, starts[:, None], sizes[:, None], np.array(shapes, np.int64)
-
-
-def _aligned(count: int, dtype: np.dtype[Any]) -> NDArray[Any]:
-    if dtype.hasobject:
-        return np.empty(count, dtype)
-    memory = np.empty(count * dtype.itemsize + _ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % _ALIGNMENT
-    return memory[start : start + count * dtype.itemsize].view(dtype)
+    if count:
+        yield tuple(map(Gatherer.take, gatherers))
 
 
 def _block_spec(column: Column) -> Any:
@@ -146,20 +116,38 @@ def _block_spec(column: Column) -> Any:
     return tf.TensorSpec([None], column.spec.dtype), numbers, numbers, tf.TensorSpec([None, column.rank], tf.int64)
 
 
-def _elements(layout: Layout, block: _Block) -> Any:
-    def element(*rows: Any) -> Any:
-        tensors = [
-            row if column.is_fixed else _cut(column, whole[0], *row)
-            for column, whole, row in zip(layout.columns, block, rows, strict=True)
-        ]
-        return layout.assembled(tensors)
+@tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
+def _rows(*block: Any) -> Any:
+    """For each element: its row of each stacked column, and for the others, all the items and its place among them."""
+    wholes = tuple(column[0] for column in block if isinstance(column, tuple))
+    rows = tuple(column[1:] if isinstance(column, tuple) else column for column in block)
+    data = tf.data.Dataset
+    return data.zip(data.from_tensor_slices(rows), data.from_tensors((wholes, 0)).repeat())
 
-    rows = tuple(whole if column.is_fixed else whole[1:] for column, whole in zip(layout.columns, block, strict=True))
-    return tf.data.Dataset.from_tensor_slices(rows).map(_untraced(element))
+
+def _element(layout: Layout, rows: Any, shared: Any) -> list[Any]:
+    wholes = iter(shared[0])
+    pairs = zip(layout.columns, rows, strict=True)
+    return layout.encoded([row if column.is_fixed else _cut(column, next(wholes), *row) for column, row in pairs])
+
+
+def _mapped(variant: Any, function: Any) -> Any:
+    """`map()` has no way to run a small function on the calling thread, which takes a quarter of the time."""
+    return tf.raw_ops.MapDataset(
+        input_dataset=variant,
+        other_arguments=function.captured_inputs,
+        f=function,
+        output_types=[tensor.dtype for tensor in function.outputs],
+        output_shapes=[tensor.shape for tensor in function.outputs],
+        use_inter_op_parallelism=False,
+        preserve_cardinality=True,
+        force_synchronous=True,
+    )
 
 
 def _cut(column: Column, items: Any, start: Any, size: Any, shape: Any) -> Any:
     piece = tf.slice(items, start, size)
-    if column.rank == 1:
-        return piece
-    return tf.reshape(piece, tf.boolean_mask(shape, shape >= 0) if column.rank is None else shape)
+    if column.rank != 1:
+        piece = tf.reshape(piece, tf.boolean_mask(shape, shape >= 0) if column.rank is None else shape)
+    piece.set_shape(column.spec.shape)
+    return piece

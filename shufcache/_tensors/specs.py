@@ -155,14 +155,10 @@ class Layout:
                 raise misfit(path, str(tf.type_spec_from_value(tensor)), spec)
         return found
 
-    def assembled(self, tensors: Sequence[Any]) -> tuple[Any, ...]:
-        """In a graph: one value for each leaf, encoded as tf.data encodes a value of that leaf's spec."""
+    def encoded(self, tensors: Sequence[Any]) -> list[Any]:
+        """In a graph: from one tensor for each column to those that tf.data passes on for an element of this spec."""
         remaining, made = iter(tensors), []
         for _, spec in self._leaves:
             own = [next(remaining) for _ in components(spec)]
-            if isinstance(spec, tf.RaggedTensorSpec):
-                box = tf.raw_ops.RaggedTensorToVariant
-                made.append(box(rt_nested_splits=own[1:], rt_dense_values=own[0], batched_input=False))
-            elif own:
-                made.append(tf.nest.pack_sequence_as(spec, own, expand_composites=True))
-        return tuple(made)
+            made += spec._to_tensor_list(tf.nest.pack_sequence_as(spec, own, expand_composites=True))
+        return made

@@ -14,17 +14,20 @@ from shufcache.errors import UnsupportedTypeError
 Shape = tuple[int | None, ...]
 
 TEXT = np.dtype(object)
+_NUMBERS = {bool, int, float, *(np.dtype(code).type for code in "?bhiqlBHIQLefd")}
 CURE = "Convert it or leave it out with map()."
 
 
 def members(value: Any) -> Mapping[Any, Any] | None:
     """What a dict, tuple or dataclass holds, by key, position or name. None for a leaf, which a list is too."""
     cls = type(value)
+    if cls is np.ndarray or cls is Field or cls in _NUMBERS:
+        return None
     if cls is dict or isinstance(value, Mapping):
         return value  # type: ignore[no-any-return]
     if isinstance(value, tuple):
         return dict(enumerate(value))
-    if cls is not Field and kinds.is_dataclass(cls):
+    if kinds.is_dataclass(cls):
         return {name: getattr(value, name) for name in kinds.field_names(cls)}
     return None
 
@@ -93,6 +96,8 @@ def as_tensor(path: str, value: Any) -> Any:
     """A leaf as an array of numbers or of bytes, as a ragged or sparse tensor, or as None."""
     if type(value) is np.ndarray and value.dtype.kind in "biufc":
         return value
+    if type(value) in _NUMBERS and (number := np.asarray(value)).dtype.kind != "O":
+        return number
     if value is None or is_composite(value):
         return value
     if isinstance(value, str | bytes | bytearray):

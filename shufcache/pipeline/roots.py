@@ -1,5 +1,6 @@
 """The operations that pipelines start from: users' iterables and sequences."""
 
+import math
 import os
 import sys
 from collections import deque
@@ -108,6 +109,11 @@ class FromIterable(Op):
         if isinstance(iterable, Pipeline):
             iterator = iterable._op.elements(when)
         elif tfdata.is_dataset(iterable):
+            if iterable is not self.source and tfdata.cardinality(iterable) == math.inf:
+                # It is too late to say so through `cardinality`, and adapt() would fill the disk.
+                raise ValueError(
+                    "The source function returned an endless tf.data.Dataset. Call repeat() later, on the pipeline."
+                )
             iterator = tfdata.records(iterable)
         elif not isinstance(iterable, Iterable) and can_index(iterable):  # its __getitem__ may never say stop
             iterator = FromSequence(iterable).elements(when)

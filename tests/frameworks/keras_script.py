@@ -121,6 +121,8 @@ results = {
     .seen(),
     "one batch": Training().fit(as_dataset(data.take(BATCH).batch(BATCH)), epochs=2).seen(),
     "padded": Training().fit(as_dataset(widening.padded_batch(BATCH))).seen(),
+    "padded alone": Training().fit(as_dataset(widening.skip(COUNT - BATCH).padded_batch(BATCH))).seen(),
+    "several at once": Training(steps_per_execution=4).fit(as_dataset(data.batch(BATCH)), epochs=3).seen(),
     "interrupted": interrupted(),
     "resumed": resumed(),
     "meddled": meddled(),

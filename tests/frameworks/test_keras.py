@@ -37,7 +37,7 @@ def epochs(*numbers, of=ORDER):
 
 
 @on_each_back_end
-@pytest.mark.parametrize("way", ["plain", "twice"])
+@pytest.mark.parametrize("way", ["plain", "twice", "several at once"])
 def test_fit_sees_each_epoch_in_its_seeded_order(back_end, way):
     assert results(back_end)[way] == epochs(0, 1, 2)
 
@@ -56,6 +56,7 @@ def test_a_peek_at_the_only_batch_is_no_epoch(back_end):
 @on_each_back_end
 def test_a_late_batch_may_be_wider_than_the_first_two(back_end):
     assert results(back_end)["padded"] == epochs(0, of=ORDER.unshuffled())
+    assert results(back_end)["padded alone"] == [[18, 19, 20, 21]]
 
 
 @on_each_back_end

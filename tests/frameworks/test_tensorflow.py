@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+import gc
 import threading
 from pathlib import Path
 
@@ -200,6 +201,12 @@ def test_a_buffer_that_is_filled_again_and_again_arrives_value_by_value():
     assert lists(as_dataset(sc.from_iterable(refilled))) == [[n] * 16 for n in range(100)]
 
 
+def test_tensors_that_are_kept_never_change_while_later_blocks_are_made():
+    data = sc.from_sequence(range(150)).map(lambda n: np.full((1 + n % 2, 1 << 16), n, np.int64))
+    kept = [element for n, element in enumerate(as_dataset(data)) if n % 40 == 1]
+    assert [np.unique(element).tolist() for element in kept] == [[1], [41], [81], [121]]
+
+
 def test_a_given_spec_is_used_and_nothing_is_read_for_it():
     spec = {"x": Spec([None], tf.float32), "ids": tf.RaggedTensorSpec([None], tf.int32, ragged_rank=0)}
     dataset = as_dataset(sc.from_iterable({"x": [0.1], "ids": [7] * n} for n in range(3)), element_spec=spec)
@@ -280,6 +287,7 @@ def test_a_damaged_record_is_an_error(tmp_path):
 
 def test_an_iterator_that_is_dropped_ends_the_threads_of_its_pass():
     def running():
+        gc.collect()  # a dataset lies in cycles of TensorFlow's making
         return [thread for thread in threading.enumerate() if thread.name.startswith("shufcache-prefetch")]
 
     iterator = iter(as_dataset(stored(range(9)).repeat().prefetch()))

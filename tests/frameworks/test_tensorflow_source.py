@@ -46,7 +46,7 @@ def test_progress_knows_the_length(capsys):
 
 def test_an_infinite_dataset_is_refused_but_its_start_can_be_stored():
     endless = Dataset.range(3).repeat()
-    for source in endless, sc.from_iterable(endless).filter(bool):
+    for source in endless, lambda: endless, sc.from_iterable(endless).filter(bool):
         with pytest.raises(ValueError, match="endless"):
             sc.cache(source).adapt()
     assert list(sc.from_iterable(endless).take(4).cache().adapt().unshuffled()) == [0, 1, 2, 0]
