@@ -1,8 +1,9 @@
 """The commands and their options."""
 
 import json
+from collections.abc import Callable
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
@@ -16,10 +17,11 @@ from shufcache.exporting.target import MAX_SHARDS
 from shufcache.manifest import BACKENDS
 from shufcache.stores import budget
 
+_Command = TypeVar("_Command", bound=Callable[..., Any])
 _CACHE = click.argument("location", metavar="CACHE")
 
 
-def _order(command: Any) -> Any:
+def _order(command: _Command) -> _Command:
     natural = click.IntRange(min=0)
     for option in (
         click.option("--no-shuffle", is_flag=True, help="Keep the order of the source."),
@@ -30,7 +32,7 @@ def _order(command: Any) -> Any:
     return command
 
 
-def _budget(default: str | None, shown: str) -> Any:
+def _budget(default: str | None, shown: str) -> Callable[[_Command], _Command]:
     text = f"For reading ahead from a cold disk or a URL, where more is faster.  [default: {shown}]"
     return click.option("--memory-budget", type=budget.parse, default=default, metavar="SIZE", help=text)
 

@@ -15,7 +15,7 @@ from shufcache.exporting.jsonl import Json, json_bytes
 
 
 class _Shown(Json):
-    """JSON for looking at. Unlike an export, it has a form for every value."""
+    """JSON for looking at. Unlike an export, it has a form for every type."""
 
     def __init__(self) -> None:
         super().__init__(allow_nan=True)

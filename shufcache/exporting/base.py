@@ -1,11 +1,14 @@
 """What a format is, and how it refuses a value."""
 
+import math
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from shufcache import kinds
+from shufcache._native.types import MAX_HOLLOW_ITEMS
 
 _LONGEST_PATH = 200
 
@@ -24,7 +27,7 @@ class Format:
         yield from ()
 
 
-class RefusalError(Exception):
+class RefusalError(ValueError):
     """A value that the format cannot hold. On its way out of a record, each container adds its step."""
 
     def __init__(self, reason: str) -> None:
@@ -67,6 +70,17 @@ def pixels(image: Any) -> Any:
     if image.mode in ("P", "PA"):
         image = image.convert("RGBA" if image.has_transparency_data else "RGB")
     return np.asarray(image)
+
+
+def listable(array: Any) -> Any:
+    """The array, unless `tolist` would fail on it, or make any number of lists out of no bytes."""
+    if not array.size and math.prod(filter(None, array.shape)) > MAX_HOLLOW_ITEMS:
+        raise RefusalError(f"its shape {array.shape} is too large for an array with no items; store the shape instead")
+    if array.dtype.kind == "U":
+        characters = np.frombuffer(np.asarray(array).tobytes(), f"{array.dtype.byteorder}u4")
+        if characters.max(initial=0) > sys.maxunicode:
+            raise RefusalError("it has a character that is beyond Unicode; replace it")
+    return array
 
 
 def in_numpy_dtype(array: Any) -> Any:

@@ -18,6 +18,7 @@ from shufcache.exporting.base import (
     RefusalError,
     in_numpy_dtype,
     is_image,
+    listable,
     no_form,
     pixels,
     require_text_key,
@@ -76,7 +77,7 @@ class Json:
         return members
 
     def _of_array(self, array: Any) -> Any:
-        kind = array.dtype.kind
+        kind = listable(array).dtype.kind
         if kind in "biu" or (kind == "f" and array.dtype.itemsize <= 8):
             return array.tolist()
         if kind in "SUTO":

@@ -15,6 +15,7 @@ from shufcache.exporting.base import (
     RefusalError,
     in_numpy_dtype,
     is_image,
+    listable,
     no_form,
     pixels,
     require_text_key,
@@ -88,7 +89,7 @@ class TFRecord(Format):
             data = self._narrowed(array).tobytes()
             feature.float_list.MergeFromString(b"\n" + varint(len(data)) + data)  # its one field, packed
         elif array.dtype.kind in "SUTO":
-            self._fill_from_list(feature, array.tolist())
+            self._fill_from_list(feature, listable(array).tolist())
         else:
             raise no_form(array, _NAME)
 
@@ -169,5 +170,5 @@ def _unpacked(item: Any) -> Any:
         item = in_numpy_dtype(item)
         if item.dtype.kind not in "biufSUTO":
             raise no_form(item, _NAME)
-        return item.tolist()
+        return listable(item).tolist()
     return item

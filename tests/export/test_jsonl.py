@@ -72,9 +72,11 @@ def test_the_dtypes_of_ml_dtypes_are_written_as_their_numbers(out):
         (datetime.timedelta(1), ": JSON cannot hold the type timedelta"),
         (np.array([1], "m8[ns]"), ": JSON cannot hold the dtype timedelta64[ns]"),
         (range(3), ": JSON cannot hold the type range"),
-        ([10**5000], ""),
+        ([10**5000], "[0]: Python neither writes nor reads"),
+        (np.empty((10**12, 0)), ": its shape (1000000000000, 0) is too large"),
+        (np.frombuffer(b"\xff" * 4, ">U1"), ": it has a character that is beyond Unicode"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_what_json_cannot_hold_is_refused(out, value, message):
     with pytest.raises(ValueError, match=re.escape(f"Cannot export record 1, at record['v']{message}")):

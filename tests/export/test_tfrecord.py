@@ -127,6 +127,7 @@ def test_a_record_of_text_is_its_own_payload(out):
         ([{"a": 1}], "not dict"),
         ({1: 2}, "key 1 is not a str"),
         ("\ud800", "lone surrogate"),
+        ([np.empty((10**12, 0))], "array with no items"),
         (np.array([1j]), "dtype complex128"),
         (np.datetime64("2020"), "dtype datetime64"),
         ([np.timedelta64(1, "ns")], "dtype timedelta64"),
