@@ -6,6 +6,7 @@ import random
 import numpy as np
 import pytest
 
+from shufcache import disk
 from shufcache._native import NATIVE, kernel
 
 CONTENT = random.Random(0).randbytes(10_000)
@@ -37,6 +38,39 @@ def test_each_move_that_the_file_holds_is_made_and_nothing_else_is_written(file,
         target, scratch = np.zeros(len(expected), np.uint8), np.ones(3000 + 2 * alignment, np.uint8)
         kernel.read(file, alignment, table(requests, 3), table(moves, 4), (target,), scratch)
         assert target.tobytes() == expected
+
+
+@pytest.mark.parametrize("alignment", [1, 512, 4096])
+def test_a_large_move_is_exact_wherever_its_target_lies(tmp_path, alignment):
+    rng = random.Random(alignment)
+    content = rng.randbytes(300_001)
+    (tmp_path / "file").write_bytes(content)
+    scratch, copied = disk.lazy_bytes(300_000), []
+    with (tmp_path / "file").open("rb") as opened:
+        for _ in range(100):
+            requests, moves, target, expected = [], [], disk.lazy_bytes(1 << 19), bytearray(1 << 19)
+            for slot in range(rng.randrange(1, 5)):
+                size, gap = rng.choice([32_768, rng.randrange(30_000, 100_000)]), rng.choice([0, 0, 5000])
+                offset = rng.choice([8192, len(content) - size, rng.randrange(gap, len(content) - size)])
+                at = (slot << 17) + offset % 4096 + rng.choice([0, 0, 1, 512])
+                requests.append((offset - gap, size + gap, 1))
+                moves.append((offset, size, 0, at))
+                expected[at : at + size] = content[offset : offset + size]
+            scratch[:] = 0
+            kernel.read(opened.fileno(), alignment, table(requests, 3), table(moves, 4), (target,), scratch)
+            assert target.tobytes() == expected
+            copied.append(np.count_nonzero(scratch) > 20_000)
+    assert not all(copied) or not NATIVE
+
+
+def test_more_large_moves_than_a_queue_holds_are_all_made(tmp_path):
+    content = random.Random(0).randbytes(100 << 15)
+    (tmp_path / "file").write_bytes(content)
+    target, starts = disk.lazy_bytes(len(content)), range(7, len(content), 1 << 15)
+    requests, moves = table([(at, 30_000, 1) for at in starts], 3), table([(at, 30_000, 0, at) for at in starts], 4)
+    with (tmp_path / "file").open("rb") as opened:
+        kernel.read(opened.fileno(), 512, requests, moves, (target,), disk.lazy_bytes(len(content)))
+    assert target.tobytes() == b"".join(bytes(7) + content[at : at + 30_000] + bytes(2761) for at in starts)
 
 
 def test_a_move_that_the_source_does_not_hold_whole_is_left_out():

@@ -401,3 +401,16 @@ def test_a_run_of_large_compressed_records_is_not_expanded_all_at_once(tmp_path,
         assert tracemalloc.get_traced_memory()[1] < 80e6
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("direct", [False, True])
+@pytest.mark.parametrize("gap", [1, 10**6])
+def test_large_records_among_small_ones_are_read_in_place(store, cold, reads, monkeypatch, direct, gap):
+    device_with_gap(monkeypatch, gap)
+    monkeypatch.setattr(local, "memory_limit", lambda: 1000 if direct else 1 << 40)
+    rng = random.Random(0)
+    source = [rng.randbytes(rng.choice([9, 49_140 + n % 16, rng.randrange(200_000)])) for n in range(400)]
+    assert list(sc.load(store(source), memory_budget="4MB")) == list(sc.from_sequence(source).shuffle())
+    moves = np.concatenate([moves for _, _, moves in reads])
+    offsets, _, _, places = moves[moves[:, 1] > 50_000].T
+    assert len(offsets) > 50 and not ((offsets - places) % 4096).any()

@@ -11,6 +11,7 @@
 #include <errno.h>
 #include <linux/aio_abi.h>
 #include <sys/syscall.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 /* Destroying a queue takes milliseconds, so idle ones are kept. The GIL guards them, and a fork does not copy them. */
@@ -34,21 +35,33 @@ void queue_return(Queue queue) {
 void queue_read(Queue *queue, int file, Range *ranges, int count) {
     struct iocb blocks[QUEUE_DEPTH], *pointers[QUEUE_DEPTH];
     struct io_event events[QUEUE_DEPTH];
+    struct iovec pieces[QUEUE_DEPTH];
+    long reads = 0;
     for (int i = 0; i < count; i++) {
-        blocks[i] = (struct iocb){.aio_data = i, .aio_lio_opcode = IOCB_CMD_PREAD, .aio_fildes = file,
-                                  .aio_buf = (uintptr_t)ranges[i].into, .aio_nbytes = ranges[i].size,
-                                  .aio_offset = ranges[i].offset};
-        pointers[i] = &blocks[i];
+        Range range = ranges[i], before = ranges[i ? i - 1 : 0];
+        pieces[i] = (struct iovec){range.into, range.size};
+        /* Ranges that touch in the file but not in memory are pieces of one read. */
+        if (i && before.offset + before.size == range.offset && before.into + before.size != range.into) {
+            blocks[reads - 1].aio_nbytes++;
+            continue;
+        }
+        blocks[reads] = (struct iocb){.aio_data = i, .aio_lio_opcode = IOCB_CMD_PREADV, .aio_fildes = file,
+                                      .aio_buf = (uintptr_t)&pieces[i], .aio_nbytes = 1, .aio_offset = range.offset};
+        pointers[reads] = &blocks[reads];
+        reads++;
     }
-    for (long pending = *queue ? syscall(SYS_io_submit, *queue, count, pointers) : 0; pending > 0;) {
+    for (long pending = *queue ? syscall(SYS_io_submit, *queue, reads, pointers) : 0; pending > 0;) {
         long got = syscall(SYS_io_getevents, *queue, pending, pending, events, NULL);
         if (got < 0 && errno != EINTR) { /* destroying it waits for the reads, which would else write later */
             syscall(SYS_io_destroy, *queue);
             *queue = 0;
             return;
         }
-        for (long i = 0; i < got; i++, pending--)
-            if (events[i].res > 0) ranges[events[i].data].done = events[i].res;
+        for (long i = 0; i < got; i++, pending--) {
+            Range *range = &ranges[events[i].data];
+            for (int64_t rest = events[i].res; rest > 0; rest -= range++->done)
+                range->done = rest < range->size ? rest : range->size;
+        }
     }
 }
 #else

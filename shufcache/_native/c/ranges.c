@@ -10,6 +10,7 @@
 #endif
 
 #define LONGEST_READ (1 << 30)
+#define SHORTEST_IN_PLACE (1 << 14)
 
 typedef struct {
     int64_t offset, size, target, at;
@@ -97,21 +98,58 @@ static int lay_out(const Request *requests, npy_intp count, int64_t alignment, u
     return i;
 }
 
+/* The pieces in which a request is read. If it has one large frame, whose place is aligned as its offset is, the
+ * frame's whole blocks are read straight there, and only its ends are copied. Returns how many pieces there are. */
+static int divide(Range whole, int64_t alignment, const Copy *copies, int64_t moves, Range *pieces) {
+    pieces[0] = whole;
+    if (moves != 1) return 1;
+    int64_t lead = copies->offset - whole.offset;
+    if (copies->size < SHORTEST_IN_PLACE + 2 * alignment || lead < 0 || copies->size > whole.size - lead) return 1;
+    int64_t first = (lead + alignment - 1) / alignment * alignment;
+    int64_t last = (lead + copies->size) / alignment * alignment;
+    uint8_t *place = copies->into + (first - lead);
+    if ((uintptr_t)place % alignment) return 1;
+    int count = 0;
+    if (first) pieces[count++] = (Range){whole.into, whole.offset, first, 0};
+    pieces[count++] = (Range){place, whole.offset + first, last - first, 0};
+    if (last < whole.size) pieces[count++] = (Range){whole.into + last, whole.offset + last, whole.size - last, 0};
+    return count;
+}
+
+/* Copies what one of several pieces holds of their frame, unless it was read in place. */
+static void copy_end(Range piece, Copy frame) {
+    int64_t start = piece.offset > frame.offset ? piece.offset : frame.offset;
+    int64_t stop = piece.offset + piece.done < frame.offset + frame.size ? piece.offset + piece.done
+                                                                         : frame.offset + frame.size;
+    if (start >= stop) return;
+    uint8_t *into = frame.into + (start - frame.offset), *from = piece.into + (start - piece.offset);
+    if (into != from) memcpy(into, from, stop - start);
+}
+
 /* 0, or the number of an error. */
 static int read_all(Queue *queue, int file, int64_t alignment, const Request *requests, npy_intp count,
                     const Copy *copies, npy_intp moves, uint8_t *scratch, int64_t room) {
     while (count) {
-        Range ranges[QUEUE_DEPTH];
-        int laid = lay_out(requests, count, alignment, scratch, room, ranges);
+        Range wholes[QUEUE_DEPTH], pieces[QUEUE_DEPTH + 2];
+        int laid = lay_out(requests, count, alignment, scratch, room, wholes), firsts[QUEUE_DEPTH + 1] = {0};
         if (!laid) return EFAULT;
-        if (laid > 1) queue_read(queue, file, ranges, laid);
+        npy_intp taken = 0;
+        for (int i = 0; i < laid && firsts[i] < QUEUE_DEPTH; taken += requests[i++].moves) {
+            if (requests[i].moves < 0 || requests[i].moves > moves - taken) return EFAULT;
+            int own = divide(wholes[i], alignment, copies + taken, requests[i].moves, pieces + firsts[i]);
+            firsts[i + 1] = firsts[i] + own;
+        }
+        while (!firsts[laid] || firsts[laid] > QUEUE_DEPTH) laid--; /* the others wait for the next turn */
+        if (laid > 1) queue_read(queue, file, pieces, firsts[laid]);
         for (int i = 0; i < laid; i++, requests++, count--) {
-            int64_t own = requests->moves;
-            if (own < 0 || own > moves) return EFAULT;
-            if (!finish(file, alignment, &ranges[i])) return errno;
-            scatter(ranges[i].into, ranges[i].offset, ranges[i].done, copies, own);
-            copies += own;
-            moves -= own;
+            for (Range *piece = pieces + firsts[i]; piece < pieces + firsts[i + 1]; piece++) {
+                if (!finish(file, alignment, piece)) return errno;
+                if (piece->size == wholes[i].size && piece->into == wholes[i].into)
+                    scatter(piece->into, piece->offset, piece->done, copies, requests->moves);
+                else copy_end(*piece, *copies);
+            }
+            copies += requests->moves;
+            moves -= requests->moves;
         }
     }
     return 0;

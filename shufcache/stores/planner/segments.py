@@ -19,6 +19,7 @@ from shufcache.stores.base import BaseStore, Wanted
 # What waiting takes, in bytes. An operation such as map() keeps the positions that the store has looked ahead at.
 _BLOCK_BYTES, _POSITION_BYTES = 400, 8
 _RANK = np.dtype(np.uint32)
+_ALIGNED_FROM, _ALIGNMENT = 48 << 10, max(disk.ALIGNMENTS)  # the kernel reads such frames in place
 _USUAL_BYTES, _USUAL_RATIO = 1 << 20, 8  # a frame past both, the latter times the mean, is overlong
 
 
@@ -28,6 +29,20 @@ class Places(NamedTuple):
     parts: Ints
     offsets: Ints
     sizes: Ints
+
+
+def rooms(sizes: Ints) -> Ints:
+    """What frames take in their target. A large one has some play, so that it can lie as aligned as in its file."""
+    return np.where(sizes < _ALIGNED_FROM, sizes, sizes + _ALIGNMENT)
+
+
+def placed(offsets: Ints, sizes: Ints, start: int = 0) -> tuple[Ints, int]:
+    """Where these frames go in their target from `start` on, and where their rooms end."""
+    if sizes.max(initial=0) < _ALIGNED_FROM:
+        return np.cumsum(sizes) - sizes + start, start + int(sizes.sum())
+    taken = rooms(sizes)
+    starts = np.cumsum(taken) - taken + start
+    return starts + (offsets - starts) % _ALIGNMENT * (taken > sizes), start + int(taken.sum())
 
 
 class Geometry:
@@ -114,7 +129,7 @@ class Segment:
         self.index.view(INDEX_ENTRY)["size"][rows[inside.sum(axis=1) >= 2]] = 0
 
     def measure(self) -> None:
-        self.size = int(self.frame_places(slice(None)).sizes.sum())
+        self.size = int(rooms(self.frame_places(slice(None)).sizes).sum())
 
     def _each_block(self) -> Iterator[tuple[Wanted, NDArray[Any]]]:
         start = 0
@@ -141,9 +156,7 @@ class Segment:
     def fetched(self) -> Iterator[tuple[Wanted, Buffers, Ints]]:
         """Its blocks, once its frames have been read."""
         spans = self._spans(slice(None))
-        sizes = spans[:, LENGTH] + CRC_BYTES
-        spans[:, BUFFER], spans[:, OFFSET] = 0, np.cumsum(sizes) - sizes
-        del sizes
+        spans[:, BUFFER], spans[:, OFFSET] = 0, placed(spans[:, OFFSET], spans[:, LENGTH] + CRC_BYTES)[0]
         for block, ranks in self._each_block():
             yield block, (self.frames,), spans.take(ranks, axis=0)
 

@@ -9,7 +9,7 @@ import numpy as np
 from shufcache._native.types import Buffers, Ints
 from shufcache.stores.base import BaseStore, Reads
 from shufcache.stores.costs import Load
-from shufcache.stores.planner.segments import Places, Segment
+from shufcache.stores.planner.segments import Places, Segment, placed
 
 _NOWHERE = -1 << 62
 
@@ -35,9 +35,8 @@ class Sweep:
             for target, (segment, rows) in enumerate(zip(segments, stretch, strict=True)):
                 if rows.stop > rows.start:
                     parts, offsets, sizes = places(segment, rows)
-                    ends = np.cumsum(sizes) + filled[target]
-                    filled[target] = int(ends[-1])
-                    tables.append(np.array([offsets, sizes, np.full(len(sizes), target), ends - sizes, parts]))
+                    starts, filled[target] = placed(offsets, sizes, filled[target])
+                    tables.append(np.array([offsets, sizes, np.full(len(sizes), target), starts, parts]))
             if tables:
                 yield from self._by_part(np.concatenate(tables, axis=1))
 

@@ -17,7 +17,7 @@ from shufcache.stores.budget import Share
 from shufcache.stores.costs import Load
 from shufcache.stores.planner import probing
 from shufcache.stores.planner.flights import Flight, Flights
-from shufcache.stores.planner.segments import Geometry, Segment
+from shufcache.stores.planner.segments import Geometry, Segment, rooms
 from shufcache.stores.planner.sizing import SEGMENTS, Sizing
 from shufcache.stores.planner.sweeps import Sweep
 
@@ -219,7 +219,7 @@ class _Reading:
         flight = Flight()
         for reads in sweep.reads(segments, Segment.frame_places) if segments else ():
             if not at_once:
-                self._claim(int(reads.moves[:, 1].sum()))
+                self._claim(int(rooms(reads.moves[:, 1]).sum()))
             self.flights.start(flight, reads)
         with self.flights.changed:
             self._ready.append(_Window(deque(segments), flight))
