@@ -38,7 +38,8 @@ def read(
     """Read ranges of an open file in whole blocks, and scatter each. Raises OSError if a read fails.
 
     `requests` has a row of (offset, size, how many of the next moves are its) for each. `scratch` holds the largest
-    of them and two more blocks.
+    of them and two more blocks. A large move that is alone in its request is read in place, if its target is aligned
+    as its offset is. Where the file ends inside it, a part of it is then written.
     """
 
 def gather(
