@@ -1,7 +1,8 @@
 """shufcache inside tf.data, against tf.data's own file cache with a shuffle buffer that holds every record.
 
 Both sides are `tf.data.Dataset`s that end in `prefetch(AUTOTUNE)`, and a Python loop takes their tensors. They take
-turns at whole epochs, each in a process of its own, with the files in the page cache.
+turns at whole epochs, each in a process of its own, with the files in the page cache. The memory includes whatever
+that prefetch chooses to hold.
 """
 
 import ctypes
@@ -21,7 +22,7 @@ from benchmarks.report import Verdict, rounded
 from benchmarks.workloads import BATCH_SIZE, WORKLOADS, Source
 
 TARGET = 2
-SHARES = {"tabular": 0.4, "image": 0.25, "tokens": 0.25, "blob": 0.25}  # of the usual counts: the peer builds slowly
+SHARES = {"tabular": 0.4, "image": 0.5, "tokens": 0.25, "blob": 0.25}  # of the usual counts: the peer builds slowly
 OURS, DROP_IN, PEER = (
     "as_dataset(data.batch(256))",
     "apply(cache(path)).batch(256)",

@@ -13,11 +13,11 @@ import shufcache.tensorflow
 
 
 def main(path):
-    digits = load_digits()
-    everything = tf.data.Dataset.from_tensor_slices((digits.data, digits.target))
-    everything = everything.map(lambda pixels, label: (tf.cast(pixels / 16, tf.float32), label))
-    test_pixels, test_labels = everything.take(400).batch(400).get_single_element()
-    by_class = tf.data.Dataset.range(10).flat_map(lambda digit: everything.skip(400).filter(lambda _, y: y == digit))
+    pixels, labels = load_digits(return_X_y=True)
+    test_pixels, test_labels = tf.constant(pixels[:400] / 16, tf.float32), labels[:400]
+    order = 400 + labels[400:].argsort(kind="stable")
+    by_class = tf.data.Dataset.from_tensor_slices((pixels[order], labels[order]))
+    by_class = by_class.map(lambda x, y: (tf.cast(x / 16, tf.float32), y))
 
     train = by_class.apply(shufcache.tensorflow.cache(path, seed=0)).batch(32).prefetch(tf.data.AUTOTUNE)
 
@@ -25,9 +25,9 @@ def main(path):
 
     @tf.function
     def train_one_epoch():
-        for pixels, labels in train:  # a new full shuffle on each call
+        for x, y in train:  # a new full shuffle on each call
             with tf.GradientTape() as tape:
-                loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, pixels @ weights))
+                loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(y, x @ weights))
             weights.assign_sub(0.5 * tape.gradient(loss, weights))
 
     for epoch in range(5):

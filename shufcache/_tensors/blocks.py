@@ -4,6 +4,7 @@ A column of one shape is stacked. Any other is all its items end to end, with ea
 """
 
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ class Gatherer:
         self._spares: list[NDArray[np.uint8]] = []
         self._items, self._size = np.empty(0, dtype), 0
         self._shapes: list[tuple[int, ...]] = []
-        self._ends: list[int] = []
+        self._sizes: list[int] = []
         self._room = 0
 
     def add(self, array: NDArray[Any]) -> int:
@@ -36,19 +37,30 @@ class Gatherer:
         self._items[start:end] = array.ravel()
         self._size = end
         self._shapes.append(array.shape)
-        self._ends.append(end)
+        self._sizes.append(array.size)
         return weight(array)
 
     def take(self) -> Any:
-        items, shapes, ends = self._items[: self._size], self._shapes, np.array(self._ends, np.int64)[:, None]
-        self._items, self._size, self._shapes, self._ends = np.empty(0, self._dtype), 0, [], []
+        """The column of all that was added."""
+        column = self._column(self._items[: self._size], self._shapes, self._sizes)
+        self._items, self._size, self._shapes, self._sizes = np.empty(0, self._dtype), 0, [], []
+        return column
+
+    def joined(self, arrays: Sequence[NDArray[Any]]) -> Any:
+        """The column of these arrays."""
+        sizes = [array.size for array in arrays]
+        self._room = max(self._room, size := sum(sizes))
+        items = np.concatenate(arrays, axis=None, out=self._allocated(self._room)[:size])
+        return self._column(items, [array.shape for array in arrays], sizes)
+
+    def _column(self, items: NDArray[Any], shapes: list[tuple[int, ...]], counts: list[int]) -> Any:
         if self._is_fixed:
             return items.reshape(len(shapes), *shapes[0])
         if self._rank is None:  # filled up with -1 to the highest rank
             rank = max(map(len, shapes))
             shapes = [shape + (-1,) * (rank - len(shape)) for shape in shapes]
-        sizes = np.diff(ends, axis=0, prepend=0)
-        return items, ends - sizes, sizes, np.array(shapes, np.int64)
+        sizes = np.array(counts, np.int64)[:, None]
+        return items, sizes.cumsum(axis=0) - sizes, sizes, np.array(shapes, np.int64)
 
     def _allocated(self, count: int) -> NDArray[Any]:
         """Memory is used again once no tensor lies in it: faulting in new pages costs more than filling them."""

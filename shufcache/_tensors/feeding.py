@@ -6,9 +6,8 @@ blocks, which the graph takes apart again.
 
 import atexit
 import math
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import closing
-from functools import partial
 from inspect import GEN_RUNNING, getgeneratorstate
 from threading import Event
 from time import monotonic, sleep
@@ -28,6 +27,7 @@ _QUIET_SECONDS, _EXIT_SECONDS = 0.1, 10
 
 _Block = tuple[Any, ...]
 _Blocks = Generator[_Block, None, None]
+_untraced = tf.autograph.experimental.do_not_convert  # AutoGraph has nothing to rewrite here, and takes long to see it
 
 _passes: WeakSet[_Blocks] = WeakSet()
 _exiting = Event()
@@ -36,20 +36,17 @@ _exiting = Event()
 def dataset(data: Stream, layout: Layout) -> Any:
     """Each iteration of the result is one pass over `data`."""
     is_direct = layout.is_plain and all(column.is_fixed for column in layout.columns)
-    feed = _batched if is_direct and stores_of(data._op) else _gathered
+    feed = (_batched if is_direct else _listed) if stores_of(data._op) else _gathered
     signature = tuple(map(_block_spec, layout.columns))
     blocks = tf.data.Dataset.from_generator(lambda: _stoppable(feed(data, layout)), output_signature=signature)
-    rows = blocks.prefetch(1).unbatch() if is_direct else blocks.prefetch(1).flat_map(_rows)
+    blocks = blocks.prefetch(1)
+    flat = blocks.unbatch() if is_direct else blocks.flat_map(_untraced(lambda *block: _elements(layout, block)))
     if (count := data.cardinality) is not None:
         known = tf.data.INFINITE_CARDINALITY if count == math.inf else count
-        rows = rows.apply(tf.data.experimental.assert_cardinality(known))
-    variant, function = tf.data.experimental.to_variant(rows), None
-    if not is_direct:
-        function = tf.function(partial(_element, layout), autograph=False).get_concrete_function(*rows.element_spec)
-        variant = _mapped(variant, function)
+        flat = flat.apply(tf.data.experimental.assert_cardinality(known))
     # The spec that TensorFlow would derive lacks static sizes, and the raggedness of single rows.
-    nested = tf.data.experimental.from_variant(variant, layout.spec)
-    nested._shufcache_inputs = rows, function  # the graph's functions live only as long as these do
+    nested = tf.data.experimental.from_variant(tf.data.experimental.to_variant(flat), layout.spec)
+    nested._shufcache_input = flat  # the Python callbacks live only as long as this does
     return nested
 
 
@@ -73,11 +70,15 @@ def _stop_passes() -> None:
         sleep(_QUIET_SECONDS)  # also after the last one, whose thread has yet to leave Python
 
 
-def _batched(data: Stream, layout: Layout) -> _Blocks:
-    """Stored records of one shape, which the kernel decodes straight into blocks."""
+def _block_records(data: Stream) -> int:
     parts = [part for stored in stores_of(data._op) for part in stored.reader.store.parts]
     largest = max((part.raw_size // part.count for part in parts), default=1)
-    with closing(iter(data.batch(max(1, min(_BLOCK_ELEMENTS, _BLOCK_BYTES // max(largest, 1)))))) as batches:
+    return max(1, min(_BLOCK_ELEMENTS, _BLOCK_BYTES // max(largest, 1)))
+
+
+def _batched(data: Stream, layout: Layout) -> _Blocks:
+    """Stored records of one shape, which the kernel decodes straight into blocks."""
+    with closing(iter(data.batch(_block_records(data)))) as batches:
         try:
             for batch in batches:
                 pairs = zip(layout.columns, layout.values(batch), strict=True)
@@ -88,7 +89,20 @@ def _batched(data: Stream, layout: Layout) -> _Blocks:
             raise
 
 
+def _listed(data: Stream, layout: Layout) -> _Blocks:
+    """Other stored records. Nothing can change them while they wait, so they are dealt with a column at a time."""
+    gatherers = [Gatherer(column.dtype, column.rank, column.is_fixed) for column in layout.columns]
+    with closing(iter(data.batch(_block_records(data), collate=list))) as lists:
+        for records in lists:
+            columns = zip(layout.columns, gatherers, zip(*map(layout.values, records), strict=True), strict=True)
+            yield tuple(
+                column.conformed(list(values), rows=1) if column.rank == 0 else gatherer.joined(column.each(values))
+                for column, gatherer, values in columns
+            )
+
+
 def _gathered(data: Stream, layout: Layout) -> _Blocks:
+    """The elements of any pipeline."""
     gatherers = [Gatherer(column.dtype, column.rank, column.is_fixed) for column in layout.columns]
     count, size, due = 0, 0, 0.0
     with closing(iter(data)) as elements:
@@ -116,36 +130,35 @@ def _block_spec(column: Column) -> Any:
     return tf.TensorSpec([None], column.spec.dtype), numbers, numbers, tf.TensorSpec([None, column.rank], tf.int64)
 
 
-@tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
-def _rows(*block: Any) -> Any:
-    """For each element: its row of each stacked column, and for the others, all the items and its place among them."""
-    wholes = tuple(column[0] for column in block if isinstance(column, tuple))
-    rows = tuple(column[1:] if isinstance(column, tuple) else column for column in block)
-    data = tf.data.Dataset
-    return data.zip(data.from_tensor_slices(rows), data.from_tensors((wholes, 0)).repeat())
+def _elements(layout: Layout, block: _Block) -> Any:
+    def element(*rows: Any) -> list[Any]:
+        parts = zip(layout.columns, block, rows, strict=True)
+        return layout.encoded(
+            [row if column.is_fixed else _cut(column, whole[0], *row) for column, whole, row in parts]
+        )
+
+    # The size of a piece with one axis is its shape already.
+    pairs = zip(layout.columns, block, strict=True)
+    rows = tuple(whole if column.is_fixed else whole[1 : 3 if column.rank == 1 else 4] for column, whole in pairs)
+    return _mapped(tf.data.Dataset.from_tensor_slices(rows), element)
 
 
-def _element(layout: Layout, rows: Any, shared: Any) -> list[Any]:
-    wholes = iter(shared[0])
-    pairs = zip(layout.columns, rows, strict=True)
-    return layout.encoded([row if column.is_fixed else _cut(column, next(wholes), *row) for column, row in pairs])
-
-
-def _mapped(variant: Any, function: Any) -> Any:
+def _mapped(rows: Any, fn: Callable[..., list[Any]]) -> Any:
     """`map()` has no way to run a small function on the calling thread, which takes a quarter of the time."""
-    return tf.raw_ops.MapDataset(
-        input_dataset=variant,
+    function = tf.function(fn, autograph=False).get_concrete_function(*rows.element_spec)
+    variant = tf.raw_ops.MapDataset(
+        input_dataset=tf.data.experimental.to_variant(rows),
         other_arguments=function.captured_inputs,
         f=function,
         output_types=[tensor.dtype for tensor in function.outputs],
         output_shapes=[tensor.shape for tensor in function.outputs],
         use_inter_op_parallelism=False,
         preserve_cardinality=True,
-        force_synchronous=True,
     )
+    return tf.data.experimental.from_variant(variant, tuple(map(tf.TensorSpec.from_tensor, function.outputs)))
 
 
-def _cut(column: Column, items: Any, start: Any, size: Any, shape: Any) -> Any:
+def _cut(column: Column, items: Any, start: Any, size: Any, shape: Any = None) -> Any:
     piece = tf.slice(items, start, size)
     if column.rank != 1:
         piece = tf.reshape(piece, tf.boolean_mask(shape, shape >= 0) if column.rank is None else shape)

@@ -101,6 +101,14 @@ class Column:
                     raise self._misfit(f"of shape {shape}")
         return array if array.dtype == self.dtype else self._cast(array)
 
+    def each(self, values: Sequence[Any]) -> Sequence[NDArray[Any]]:
+        """`conformed` for many values. Arrays that have the dtype already are checked once for each shape."""
+        if set(map(type, values)) == {np.ndarray} and {value.dtype for value in values} == {self.dtype} != {TEXT}:
+            by_shape = {value.shape: value for value in values}
+            if all(self.conformed(value) is value for value in by_shape.values()):
+                return values
+        return list(map(self.conformed, values))
+
     def _cast(self, array: NDArray[Any]) -> NDArray[Any]:
         if not array.size:
             return np.empty(array.shape, self.dtype)

@@ -130,8 +130,13 @@ def _from_list(path: str, items: list[Any]) -> Any:
         return None
     if types <= {str, bytes}:
         return np.array(items if types == {bytes} else [_encoded(path, item) for item in items], TEXT)
+    if len(types) == 1 and types <= _NUMBERS and int not in types:
+        return np.array(items)
     if types <= {bool, int, float}:
-        return as_tensor(path, np.array(items, np.float64 if float in types else None))
+        try:
+            return np.array(items, np.float64 if float in types else np.int64)
+        except OverflowError:
+            raise UnsupportedTypeError(f"A tensor cannot hold an int past 64 bits in {path}. {CURE}") from None
     if all(map(kinds.is_ragged, types)):
         return sys.modules["tensorflow"].ragged.stack(items)
     if all(map(kinds.is_sparse, types)):

@@ -224,11 +224,12 @@ def test_a_given_spec_is_used_and_nothing_is_read_for_it():
         (1, -1, Spec([], tf.uint64), "holds -1"),
         (1.0, 1e300, Spec([], tf.float32), r"holds 1e\+300"),
         ([1], [1, 2], Spec([1], tf.int64), r"record\['v'\].*\(2,\).*element_spec"),
+        (np.ones((1, 2)), np.ones((1, 3)), Spec([None, 2], tf.float64), r"\(1, 3\)"),
         (1, "a", Spec([], tf.int64), r"record\['v'\]"),
         (1, None, Spec([], tf.int64), "None"),
         ({"a": 1}, {"a": 1, "b": 2}, {"a": Spec([], tf.int64)}, r"\['a', 'b'\]"),
     ],
-    ids=["fraction", "sign", "overflow", "shape", "text", "None", "keys"],
+    ids=["fraction", "sign", "overflow", "shape", "static size", "text", "None", "keys"],
 )
 def test_an_element_that_does_not_fit_is_an_error(source, good, bad, spec, message):
     with pytest.raises(Failed, match=message):
@@ -245,6 +246,7 @@ def test_an_element_that_does_not_fit_is_an_error(source, good, bad, spec, messa
         ([datetime.date.min], "date in record"),
         ([np.datetime64("2020")], "datetime64"),
         ([2**70], "cannot hold the int"),
+        ([[-1, 2**63]], "past 64 bits"),
         ([[[1], [1, 2]]], "differ in length"),
         ([np.ma.array([1], mask=[True])], "mask"),
         ([{}], "at least one tensor"),
