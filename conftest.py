@@ -11,7 +11,7 @@ import shufcache
 
 ROOT = Path(__file__).parent
 REQUIRE_ALL = os.environ.get("SHUFCACHE_REQUIRE_ALL") == "1"
-ADAPTED = {"keras", "ray", "tensorflow", "torch"}
+FRAMEWORKS = {"accelerate", "grain", "jax", "keras", "lightning", "ray", "tensorflow", "torch", "torchdata"}
 
 
 def imported_by(path):
@@ -26,21 +26,23 @@ def imported_by(path):
 
 
 def frameworks_of(path, seen):
-    """The frameworks that a file of the package is named after or imports, itself or through other files."""
+    """The frameworks that a file is named after or imports, itself or through other files."""
     if path in seen or not path.is_file():
         return set()
     seen.add(path)
-    found = ADAPTED.intersection(path.relative_to(ROOT).with_suffix("").parts)
+    found = FRAMEWORKS.intersection(path.relative_to(ROOT).with_suffix("").parts)
     found |= frameworks_of(path.with_name("__init__.py"), seen)
     for name in imported_by(path):
         own = ROOT.joinpath(*name.split("."))
-        found |= ADAPTED & {name.partition(".")[0]}
+        found |= FRAMEWORKS & {name.partition(".")[0]}
         found |= frameworks_of(own / "__init__.py" if own.is_dir() else own.with_suffix(".py"), seen)
     return found
 
 
 def pytest_ignore_collect(collection_path):
-    if REQUIRE_ALL or collection_path.suffix != ".py" or not collection_path.is_relative_to(ROOT / "shufcache"):
+    """Looking for examples imports every module. A file of tests is never left out: it skips itself, and says so."""
+    is_module = collection_path.suffix == ".py" and not collection_path.name.startswith("test_")
+    if REQUIRE_ALL or not is_module or not collection_path.is_relative_to(ROOT):
         return None
     return any(find_spec(name) is None for name in frameworks_of(collection_path, set())) or None
 
