@@ -19,12 +19,13 @@ from benchmarks.harness import Child, log, options, seconds
 from benchmarks.report import Findings, Verdict, rounded
 from examples.local_ray import local_ray
 
-RECORDS, TASKS = 4000, 8
-LIGHT_RECORDS = 100_000
+# Ray runs one task alone for the first second of any job, and polls between tasks. A shorter job would measure that.
+RECORDS, TASKS = 7000, 8
+LIGHT_RECORDS = 50_000
 
 
 def heavy(row: dict[str, Any]) -> dict[str, Any]:
-    """One or two milliseconds of pure Python, for a record of 3 KB."""
+    """A few milliseconds of pure Python, for a record of 3 KB."""
     state = row["id"]
     for _ in range(20_000):
         state = (state * 48271 + 1) % 2147483647
@@ -59,11 +60,11 @@ def scaling(folder: Path, count: int, rounds: int) -> Findings:
     with Child() as first, Child() as second, ThreadPoolExecutor(2) as pool:
 
         def bare(workers: int) -> float:
-            each = count // 4 + 1
+            each = count // 10 + 1
             work = pool.map(lambda child: child.run(_alone, each), [first, second][:workers])
             return workers * each / seconds(partial(list, work))
 
-        with_ray(2, count // 4 + TASKS), bare(2)  # the workers start and import
+        with_ray(2, count // 3 + TASKS), bare(2)  # the workers start and import
         runs = [(with_ray(1), with_ray(2), bare(1), bare(2)) for _ in range(rounds)]
     one, two, bare_one, bare_two = map(median, zip(*runs, strict=True))
     yield "CPU-bound map, `write` on 1 worker", f"{rounded(one)} records/s"

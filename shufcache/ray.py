@@ -114,7 +114,7 @@ def read(
     Each task reads its own stretch of that order, so there is no shuffle stage. A record that is not a dict with
     str keys becomes the column "item".
 
-    >>> _ = sc.cache(range(6), "six").adapt()
+    >>> _ = sc.cache(range(6), "six").adapt()  # doctest: +SKIP
     >>> [row["item"] for row in read("six", seed=0, epoch=0).take_all()]  # doctest: +SKIP
     [3, 1, 0, 4, 2, 5]
     """

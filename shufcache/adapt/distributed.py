@@ -53,6 +53,8 @@ class Assignment:
         except BaseException:
             with suppress(OSError):
                 self.home.remove(*file_sizes(parts))
+            if isinstance(self.home, Folder):
+                lock.tidy(self.home)  # of a half-written part, if the leader has swept and gone
             raise
         return parts
 

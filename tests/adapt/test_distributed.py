@@ -74,6 +74,22 @@ def test_a_task_that_outlives_its_write_leaves_nothing(home):
     assert stored(home) == list("ab")
 
 
+def test_a_task_that_fails_after_its_leader_has_gone_leaves_no_half_part(tmp_path):
+    folder, tasks = Folder(tmp_path), []
+    build(folder, lambda task: tasks.append(task) or task.write("ab"))
+    (tmp_path / "shufcache.builder").write_text(tasks[0].note)  # what the task saw, just before the leader went
+
+    def cancelled():
+        folder.remove("shufcache.builder")
+        yield from [bytes(1 << 20)] * 2
+        assert not is_tidy(folder)
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        tasks[0].write(cancelled())
+    assert is_tidy(folder)
+
+
 def test_a_machine_that_does_not_share_the_folder_is_told_so(tmp_path):
     (elsewhere := tmp_path / "elsewhere").mkdir()
     with pytest.raises(sc.CacheChangedError, match="every machine has mounted"):

@@ -4,7 +4,7 @@ import ipaddress
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
 
@@ -159,6 +159,9 @@ def test_a_killed_driver_leaves_the_old_cache_and_the_next_write_tidies_up(place
     address = ray.get_runtime_context().gcs_address
     with started(code, address, tmp_path / "stalled", place.path, repr(place.options), stderr=None):
         stalled = evidence(tmp_path / "stalled")
+        os.kill(stalled["pid"], signal.SIGSTOP)  # or Ray might let the task tidy up
+    with suppress(ProcessLookupError):
+        os.kill(stalled["pid"], signal.SIGKILL)
     wait_until(lambda: not require("psutil").pid_exists(stalled["pid"]))
     assert ids(place.load()) == [0, 1, 2, 3, 4]
     assert len(place.litter()) >= 2
