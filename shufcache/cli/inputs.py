@@ -11,11 +11,11 @@ from typing import Any
 import click
 
 from shufcache import sources
+from shufcache.pipeline.factories import pattern_texts
 from shufcache.pipeline.steps import step
 from shufcache.pipeline.stream import Stream
-from shufcache.sources.image_folder import _EXTENSIONS as IMAGE_EXTENSIONS
-from shufcache.sources.names import format_of
-from shufcache.sources.paths import files_under, find
+from shufcache.sources.names import format_of, is_image_name
+from shufcache.sources.paths import in_folder, matched, spelled_out
 from shufcache.url import is_url
 
 _READERS: dict[str, Callable[..., Stream]] = {
@@ -75,8 +75,8 @@ def _source(patterns: Any, format: str, encoding: str | None, raw: bool) -> Stre
 
 def _format_by_name(patterns: Sequence[str]) -> str:
     examples: dict[str, str] = {}
-    for pattern in patterns:
-        examples = (_formats_in(pattern) if os.path.isdir(pattern) else _formats_of(find(pattern))) | examples
+    for pattern in spelled_out(pattern_texts(patterns)):
+        examples = (_formats_in(pattern) if os.path.isdir(pattern) else _formats_of(matched(pattern)[0])) | examples
     if len(examples) > 1:
         (one, first), (other, second), *_ = sorted(examples.items())
         raise click.UsageError(f"{first!r} looks like {one}, and {second!r} like {other}. Choose with --format.")
@@ -94,12 +94,9 @@ def _formats_of(paths: Sequence[str]) -> dict[str, str]:
 
 def _formats_in(folder: str) -> dict[str, str]:
     """A data set's folder has notes and indexes too. But one README.txt does not make it a folder of text."""
-    examples = {
-        "image_folder" if path.lower().endswith(IMAGE_EXTENSIONS) else format_of(path): path
-        for path in files_under(folder)
-    }
+    paths, _ = in_folder(folder, None)
+    examples = {"image_folder" if is_image_name(path) else format_of(path): path for path in paths}
     known = {format: path for format, path in examples.items() if format}
     if not known or (None in examples and list(known) == ["text"]):
-        find(folder)  # which says so if it is empty
         raise click.UsageError(f"The names in the folder {folder!r} do not tell its format. Give it with --format.")
     return known

@@ -28,6 +28,7 @@ _REWORDED = {
     r"Open it again with (cache\(\) or )?load\(\)": "Run the command again",
     r" load\(\) and copy_to\(\) take a URL as a str\.": "",
     r" To read an existing cache without its source files, use shufcache\.load\(\)\.": "",
+    r"open it with load\(\)": "read it with `shufcache cat`",
     r"adapt\(force=True\)": "`shufcache adapt --force`",
     r"memory_budget[= ]": "",
     r"force=True": "--force",

@@ -1,10 +1,10 @@
 """Images in a folder for each class."""
 
-import glob
 import logging
 import os
 from collections import defaultdict
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,11 +14,10 @@ from shufcache.pipeline.factories import pattern_texts
 from shufcache.pipeline.steps import step
 from shufcache.pipeline.stream import Dataset
 from shufcache.sources.files import FileList, WholeFiles
-from shufcache.sources.paths import Patterns, distinct, files_under, visible
+from shufcache.sources.names import IMAGE_EXTENSIONS, is_image_name
+from shufcache.sources.paths import Patterns, files_under, matches, spelled_out, visible
 
 log = logging.getLogger("shufcache")
-
-_EXTENSIONS = (".bmp", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
 
 
 def image_folder(patterns: Patterns) -> Dataset:
@@ -35,11 +34,11 @@ def image_folder(patterns: Patterns) -> Dataset:
     [('2.png', 0), ('1.JPG', 1)]
     """
     texts = pattern_texts(patterns)
-    classes, others = _classes(distinct(root for text in texts for root in _roots(text)))
+    classes, others = _classes(_roots(texts))
     if not any(classes.values()):
         raise FileNotFoundError(
             f"There are no images in class folders of {', '.join(map(repr, texts))}. Give the folder that holds a "
-            f"folder for each class, whose images end in one of {', '.join(_EXTENSIONS)}."
+            f"folder for each class, whose images end in one of {', '.join(IMAGE_EXTENSIONS)}."
         )
     if others:
         log.warning("Files left out as not images in a class folder: %d, such as %r.", len(others), min(others))
@@ -51,11 +50,20 @@ def image_folder(patterns: Patterns) -> Dataset:
     return Dataset(WholeFiles(images), step("image_folder", patterns=texts, labels=labels))
 
 
-def _roots(pattern: str) -> list[str]:
-    matches = [pattern] if os.path.isdir(pattern) else glob.glob(pattern, recursive=True)
-    if roots := [path.rstrip(os.sep) or path for path in matches if os.path.isdir(path)]:
-        return roots
-    raise FileNotFoundError(f"No folder matches {pattern!r}. Give the one that holds a folder for each class.")
+def _roots(patterns: list[str]) -> list[str]:
+    roots: dict[Path, str] = {}
+    for pattern in spelled_out(patterns):
+        if not (folders := sorted(filter(os.path.isdir, matches(pattern)))):
+            raise FileNotFoundError(f"No folder matches {pattern!r}. Give the one that holds a folder for each class.")
+        for folder in folders:
+            roots.setdefault(Path(folder).resolve(), folder)
+    for real, root in roots.items():
+        if outer := next((roots[parent] for parent in real.parents if parent in roots), None):
+            raise ValueError(
+                f"{root!r} lies in {outer!r}, so its images would be read twice, with two labels. "
+                "Give only the folders that hold a folder for each class."
+            )
+    return list(roots.values())
 
 
 def _classes(roots: list[str]) -> tuple[dict[str, list[str]], list[str]]:
@@ -68,7 +76,7 @@ def _classes(roots: list[str]) -> tuple[dict[str, list[str]], list[str]]:
             continue
         of_class = images[entry.name]
         for path in files_under(entry.path):
-            (of_class if path.lower().endswith(_EXTENSIONS) else others).append(path)
+            (of_class if is_image_name(path) else others).append(path)
     return {name: sorted(images[name], key=os.path.split) for name in sorted(images)}, others
 
 

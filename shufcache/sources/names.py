@@ -17,6 +17,7 @@ _FORMATS = {
     "tar": ("tar", "tgz", "tbz2", "txz", "tzst"),
     "parquet": ("parquet", "parq", "pq"),
 }
+IMAGE_EXTENSIONS = (".bmp", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
 _SHARD = re.compile(r"[-._]\d+(-of-\d+)?$")  # as in train.tfrecord-00003-of-00016
 
 
@@ -33,3 +34,7 @@ def format_of(path: str) -> str | None:
     if (found := _meaning(path, _FORMATS)) or not compression_of(path):
         return found
     return _meaning(os.path.splitext(_SHARD.sub("", path))[0], _FORMATS)
+
+
+def is_image_name(path: str) -> bool:
+    return path.lower().endswith(IMAGE_EXTENSIONS)

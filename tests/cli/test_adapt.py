@@ -28,6 +28,12 @@ def test_files_globs_and_ranges_are_read_in_sorted_order():
     assert stored() == ["1", "2", "3"]
 
 
+def test_a_range_of_folders_is_taken_by_the_names_in_them():
+    write(**{"d0/a.jsonl": b"0", "d1/a.jsonl": b"1", "d1/README.md": b"notes"})
+    assert "README.md" in run("adapt 'd{0..1}' -o c")[2] and stored() == [0, 1]
+    assert "read it with `shufcache cat`" in mistake("adapt c --format files -o c --force") and stored() == [0, 1]
+
+
 @pytest.mark.parametrize("format", ["tfrecord", "tar", "jsonl"])
 def test_a_folder_is_taken_by_the_names_in_it_and_exported_the_same(format):
     [original] = sc.export([{"txt": "é"}], "in", format=format)

@@ -1,5 +1,6 @@
 """Which files a pattern means, and the sources that have a record for each."""
 
+import glob
 import os
 
 import pytest
@@ -100,6 +101,73 @@ def test_links_are_followed_but_not_in_circles_and_a_dangling_one_is_told(write)
     os.symlink("nowhere", "set/gone")
     with pytest.raises(FileNotFoundError, match="gone"):
         files("set").cache().adapt()
+
+
+@pytest.mark.parametrize("patterns", ["set", "set/**", "set/**/*", "**/a", "set/*/a", ["set/v1/a", "set/v1/../v1/a"]])
+def test_a_folder_that_can_be_reached_in_several_ways_is_read_once(write, patterns):
+    write("set/v1/a")
+    os.symlink("v1", "set/latest")
+    for circle in ("here", "again"):
+        os.symlink(".", f"set/v1/{circle}")
+    assert paths(files(patterns)) == ["set/v1/a"]
+
+
+def test_two_links_to_one_file_are_two_files(write):
+    write("blob", b"equal")
+    for name in ("a.txt", "b.txt"):
+        os.symlink("blob", name)
+    assert list(text_lines("*.txt")) == ["equal", "equal"]
+
+
+@pytest.mark.parametrize("pattern", ["*.txt", "**/*.txt", "{0..1}.txt"])
+def test_a_glob_does_not_pass_over_a_dangling_link(write, pattern):
+    write("0.txt", b"here")
+    os.symlink("nowhere", "1.txt")
+    with pytest.raises(FileNotFoundError, match=r"The link '1\.txt' leads to no file"):
+        text_lines(pattern)
+
+
+@pytest.mark.parametrize(
+    "pattern", ["**", "**/*.txt", "s/**", "s/**/a.txt", "*/**/d/*", "**/d/**", "s/**/**/a*", "s/**/.h*", "s/d**/*"]
+)
+def test_a_glob_matches_what_the_glob_module_does(write, tmp_path, pattern):
+    for name in ("a.txt", "s/a.txt", "s/.h", "s/.git/a.txt", "s/d/a.txt", "s/d/d/b", "s/[x]/d/a.txt", "s/[x]/.h"):
+        write(name)
+    for spelled in (pattern, f"./{pattern}", os.path.join(glob.escape(str(tmp_path)), pattern)):
+        expected = {os.path.normpath(path) for path in glob.glob(spelled, recursive=True) if os.path.isfile(path)}
+        assert [record["path"] for record in files(spelled)] == sorted(expected)
+
+
+def test_no_pattern_reads_the_files_of_a_cache(write):
+    write("set/sub/a", b"1")
+    for pattern in ("set/**", "set/**", "set/*/*"):
+        assert paths(files(pattern).cache("set/cache").adapt(force=True)) == ["set/sub/a"]
+    with pytest.raises(ValueError, match="'set/cache' is a cache"):
+        files("set/cache")
+
+
+@pytest.mark.parametrize(("pattern", "left_out"), [("set", "b.json"), ("set/*.jsonl", "parts.jsonl")])
+def test_what_a_pattern_leaves_out_is_told(write, caplog, pattern, left_out):
+    for name in ("a.jsonl", "a.idx", "b.json", "parts.jsonl/c.jsonl"):
+        write(f"set/{name}", b"1")
+    assert len(list(sc.sources.jsonl(["set", "set/b.json", "set/**/*l"]))) == 3 and not caplog.messages
+    sc.sources.jsonl(pattern)
+    assert caplog.messages[0].endswith(f": 1, such as {os.path.join('set', left_out)!r}.")
+
+
+def test_a_glob_of_folders_says_how_to_get_their_files(write):
+    write("set/a")
+    with pytest.raises(FileNotFoundError, match="only folders do"):
+        files("s*")
+
+
+def test_no_root_gives_its_images_twice(write):
+    write("x1/dog/small/a.jpg")
+    os.symlink("x1", "x2")
+    assert paths(image_folder("x{1..2}")) == ["x1/dog/small/a.jpg"]
+    for patterns in (["x1", "x2/dog"], "x1/**"):
+        with pytest.raises(ValueError, match="would be read twice"):
+            image_folder(patterns)
 
 
 def test_classes_and_images_are_in_torchvisions_order(write, caplog):
