@@ -141,9 +141,9 @@ def lazy_bytes(size: int, huge_pages: bool = False) -> NDArray[np.uint8]:
 
 def major_faults() -> int:
     """How often this thread has waited for the disk on touching a page. Windows does not say."""
-    if sys.platform == "win32":
-        return 0
-    return resource.getrusage(getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)).ru_majflt
+    if sys.platform != "win32":
+        return resource.getrusage(getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)).ru_majflt
+    return 0
 
 
 def physical_memory() -> int:
