@@ -1,8 +1,7 @@
 """shufcache inside tf.data, against tf.data's own file cache with a shuffle buffer that holds every record.
 
-Both sides are `tf.data.Dataset`s that end in `prefetch(AUTOTUNE)`, and a Python loop takes their tensors. They take
-turns at whole epochs, each in a process of its own, with the files in the page cache. The memory includes whatever
-that prefetch chooses to hold.
+Both sides are `tf.data.Dataset`s, and a Python loop takes their tensors. Each ends in the prefetch that its own docs
+advise. They take turns at whole epochs, each in a process of its own, with the files in the page cache.
 """
 
 import ctypes
@@ -60,8 +59,6 @@ class Side:
             self._open(way, 0)
 
     def _open(self, way: str, seed: int) -> Any:
-        import tensorflow as tf
-
         if way == PEER:
             self.peer.open()
             return self.peer.data
@@ -77,7 +74,7 @@ class Side:
             dataset = batched(
                 self.peer.uncached().apply(shufcache.tensorflow.cache(self.folder / "applied", seed=seed))
             )
-        return dataset.prefetch(tf.data.AUTOTUNE)
+        return dataset.prefetch(2)
 
     def epoch(self, way: str, seed: int) -> Epoch:
         start = time.perf_counter()

@@ -19,7 +19,7 @@ def main(path):
     by_class = tf.data.Dataset.from_tensor_slices((pixels[order], labels[order]))
     by_class = by_class.map(lambda x, y: (tf.cast(x / 16, tf.float32), y))
 
-    train = by_class.apply(shufcache.tensorflow.cache(path, seed=0)).batch(32).prefetch(tf.data.AUTOTUNE)
+    train = by_class.apply(shufcache.tensorflow.cache(path, seed=0)).batch(32).prefetch(2)
 
     weights = tf.Variable(tf.zeros([64, 10]))
 
