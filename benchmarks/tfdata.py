@@ -1,7 +1,7 @@
 """shufcache inside tf.data, against tf.data's own file cache with a shuffle buffer that holds every record.
 
-Both sides are `tf.data.Dataset`s, and a Python loop takes their tensors. Each ends in the prefetch that its own docs
-advise. They take turns at whole epochs, each in a process of its own, with the files in the page cache.
+Both sides are `tf.data.Dataset`s that end in `prefetch(AUTOTUNE)`, and a Python loop takes their tensors. They take
+turns at whole epochs, each in a process of its own, with the files in the page cache.
 """
 
 import ctypes
@@ -58,7 +58,14 @@ class Side:
         else:
             self._open(way, 0)
 
+    def warm(self) -> None:
+        """For files that are not in the page cache, shufcache reads ahead into memory of its own."""
+        for path in filter(Path.is_file, self.folder.rglob("*")):
+            path.read_bytes()
+
     def _open(self, way: str, seed: int) -> Any:
+        import tensorflow as tf
+
         if way == PEER:
             self.peer.open()
             return self.peer.data
@@ -74,7 +81,7 @@ class Side:
             dataset = batched(
                 self.peer.uncached().apply(shufcache.tensorflow.cache(self.folder / "applied", seed=seed))
             )
-        return dataset.prefetch(2)
+        return dataset.prefetch(tf.data.AUTOTUNE)
 
     def epoch(self, way: str, seed: int) -> Epoch:
         start = time.perf_counter()
@@ -95,6 +102,7 @@ def measure(sides: dict[str, Child], rounds: int) -> Iterator[tuple[Any, ...]]:
     memory: dict[str, int] = {}
     epochs: dict[str, list[Epoch]] = {way: [] for way in sides}
     for way, child in sides.items():
+        child.call(Side.warm)
         child.run(release_freed_memory)
         with child.private_memory() as samples:
             child.call(Side.epoch, way, 0)

@@ -39,7 +39,6 @@ def dataset(data: Stream, layout: Layout) -> Any:
     feed = (_batched if is_direct else _listed) if stores_of(data._op) else _gathered
     signature = tuple(map(_block_spec, layout.columns))
     blocks = tf.data.Dataset.from_generator(lambda: _stoppable(feed(data, layout)), output_signature=signature)
-    blocks = blocks.prefetch(1)
     flat = blocks.unbatch() if is_direct else blocks.flat_map(_untraced(lambda *block: _elements(layout, block)))
     if (count := data.cardinality) is not None:
         known = tf.data.INFINITE_CARDINALITY if count == math.inf else count
