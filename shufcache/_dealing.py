@@ -19,8 +19,9 @@ from shufcache.pipeline import epochs, state
 from shufcache.pipeline.epochs import Clock, Place
 from shufcache.pipeline.iterator import warn_if_out_of_step
 from shufcache.pipeline.ops import Block, Blocks, Indexed, Length, Running, When
+from shufcache.pipeline.roots import FromIterable
 from shufcache.pipeline.shuffling import BufferShuffle, Shuffle
-from shufcache.pipeline.stream import Stream
+from shufcache.pipeline.stream import Dataset, Stream
 
 Remainder = Literal["keep", "drop", "pad"]
 
@@ -56,7 +57,14 @@ def ordered(data: Stream, shuffle: bool | None) -> Stream:
     beneath = data
     while beneath._step.name in _KEEP_ORDER:
         (beneath,) = beneath.inputs
-    return data if isinstance(beneath._op, Shuffle | BufferShuffle) and beneath._op.reshuffle else data.shuffle()
+    if isinstance(beneath._op, Shuffle | BufferShuffle) and beneath._op.reshuffle:
+        return data
+    if not isinstance(data, Dataset):
+        raise ValueError(
+            "shuffle=True cannot shuffle a Stream. Leave it out to keep the Stream's own order, call "
+            "shuffle(buffer_size) on the Stream, or store it with .cache(path).adapt() for a full shuffle."
+        )
+    return data.shuffle()
 
 
 @dataclass
@@ -95,6 +103,12 @@ class Plan:
         if self.batch_size is None:
             return self.share(rank)
         return self.share(rank).batch(self.batch_size, drop_remainder=self.drop_last, collate=self.collate)
+
+    def claim_sources(self) -> None:
+        """Once workers have their copies: what can be read only once must not be handed to later ones."""
+        for each in self.data._lineage():
+            if not each._inputs and isinstance(each._op, FromIterable):
+                each._op.claim()
 
     def elements(self, job: Job, start: int, stride: int = 1) -> Generator[Any, None, None]:
         op = state.resumed_op(self.pipeline(job.rank), Place(offset=job.offset))

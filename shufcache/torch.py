@@ -142,7 +142,10 @@ class DataLoader(base.DataLoader[Any]):
             inner = base.DataLoader(worker, None, sampler=Tickets(), collate_fn=finish, **options)
             self._persistent = inner if self.persistent_workers else None
         inner.sampler.job = job
-        for element in inner:
+        elements = iter(inner)
+        if inner.num_workers:
+            plan.claim_sources()
+        for element in elements:
             if element is End:
                 return
             yield _tensors(element) if plan.collate is None else element
@@ -200,7 +203,10 @@ class _Finish:
     def __call__(self, element: Any) -> Any:
         if self.given is None or element is End:
             return _tensors(collate(element) if self._lists else element, self._least)
-        return self.given(element) if self._lists or self._plan.batch_size is None else element
+        try:
+            return self.given(element) if self._lists or self._plan.batch_size is None else element
+        except StopIteration as error:  # which torch would take for the end of the epoch
+            raise RuntimeError("collate_fn raised StopIteration.") from error
 
 
 def _tensors(value: Any, least: int = 0) -> Any:
@@ -209,7 +215,10 @@ def _tensors(value: Any, least: int = 0) -> Any:
     if cls is dict:
         return {key: _tensors(item, least) for key, item in value.items()}
     if cls is np.ndarray and not least and value.dtype in _READY and value.flags.carray:
-        return torch.from_numpy(value)
+        try:
+            return torch.from_numpy(value)
+        except ValueError:  # NumPy's flags overlook the stride of an axis of length 1, and torch does not
+            return _tensor(value)
     if isinstance(value, np.ndarray | np.generic):
         return _tensor(value) if value.nbytes >= least else value
     if cls is tuple or cls is list:
@@ -230,7 +239,8 @@ def _tensor(value: Any) -> Any:
     if (found := _dtypes(value.dtype)) is None or isinstance(value, np.ma.MaskedArray):
         return value
     native, carrier, target = found
-    if type(value) is not np.ndarray or not (value.flags.carray and value.dtype.isnative):
+    is_ready = type(value) is np.ndarray and value.flags.carray and value.dtype.isnative
+    if not is_ready or any(stride < 0 or stride % value.itemsize for stride in value.strides):
         value = np.array(value, native, order="C")
     tensor = torch.from_numpy(value.view(carrier))
     return tensor if tensor.dtype is target else tensor.view(target)

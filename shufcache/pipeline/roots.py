@@ -101,6 +101,11 @@ class FromIterable(Op):
             return len(self.source) if isinstance(self.source, Sized) else length_hint(self.source) or None
         return None
 
+    def claim(self) -> None:
+        """For a pass in another process. Its copy of a one-shot iterator may share an open file with this one."""
+        if isinstance(self.source, Iterator):
+            _begun.claim(self.source)
+
     def elements(self, when: When) -> Iterator[Any]:
         iterable = self.source if can_iterate(self.source) else self.source()
         if not can_iterate(iterable):

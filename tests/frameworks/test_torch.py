@@ -335,6 +335,35 @@ def test_one_worker_reads_a_stream_so_a_source_that_splits_itself_loses_nothing(
     assert [batch.tolist() for batch in loader] == cut(list(range(10)), 4)
 
 
+@pytest.mark.parametrize(("workers", "persistent"), [(0, False), (1, False), (1, True)])
+def test_a_second_pass_over_an_open_file_is_refused_and_not_empty(tmp_path, workers, persistent):
+    (tmp_path / "lines").write_text("a\nb\nc\n")
+    with (tmp_path / "lines").open() as file:
+        options = {"multiprocessing_context": "fork", "persistent_workers": persistent} if workers else {}
+        loader = DataLoader(sc.from_iterable(file).map(str.strip), 2, num_workers=workers, **options)
+        assert list(loader) == [["a", "b"], ["c"]]
+        with pytest.raises(ValueError, match="can be read only once"):
+            list(loader)
+
+
+def test_shuffle_on_a_stream_is_refused_with_cures_that_suit_a_loader(data):
+    with pytest.raises(ValueError, match=r"shuffle=True cannot shuffle a Stream\. Leave it out"):
+        DataLoader(data.flat_map(lambda record: [record]), 2, shuffle=True)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("size", [None, 2])
+def test_stop_iteration_in_collate_fn_does_not_end_the_epoch_in_silence(data, size, workers):
+    with pytest.raises(RuntimeError, match="raised StopIteration"):
+        list(DataLoader(data, size, num_workers=workers, collate_fn=lambda _: next(iter(()))))
+
+
+def test_any_stride_on_an_axis_of_one_item_gives_a_tensor():
+    arrays = [np.arange(3.0).reshape(3, 1)[:, ::-1], np.ones(1, "i4, i1")["f0"], np.ones(1, np.uint16)[::-1]]
+    tensors = list(DataLoader(sc.from_sequence(arrays), None))
+    assert [(type(each), each.tolist()) for each in tensors] == [(torch.Tensor, each.tolist()) for each in arrays]
+
+
 def test_an_endless_repeat_is_divided_among_workers_and_resumes_without_rereading():
     source = Watched(COUNT)
     endless = sc.from_sequence(source).shuffle().repeat()
