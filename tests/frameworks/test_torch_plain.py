@@ -134,9 +134,22 @@ def test_a_torch_data_set_is_a_source(source):
     assert_same(batch, (torch.arange(5.0).repeat(2, 1).T, torch.arange(5)))
 
 
-def test_a_torch_loader_with_workers_is_a_source():
-    data = sc.cache(base.DataLoader(Endless(), None, num_workers=2)).adapt()
-    assert [y for _, y in data.unshuffled()] == list(range(5))
+def unchanged(record):
+    return record
+
+
+@pytest.mark.parametrize(
+    "parallel",
+    [
+        lambda dataset: base.DataLoader(dataset, None, num_workers=2, collate_fn=unchanged),
+        lambda dataset: sc.from_sequence(range(len(dataset))).map(dataset.__getitem__, workers=2, processes=True),
+    ],
+    ids=["loader", "map"],
+)
+def test_a_torch_data_set_that_is_read_by_several_processes_keeps_its_tuples(parallel):
+    tensors = torch.arange(10.0).reshape(5, 2), torch.arange(5)
+    data = sc.cache(parallel(base.TensorDataset(*tensors))).adapt()
+    assert_same(data.unshuffled().batch(5)[0], tensors)
 
 
 @pytest.mark.parametrize("iterable", [False, True])
