@@ -28,7 +28,7 @@ CHECKED_RECORDS = {"batches": 16 * BATCH_SIZE, "records": 16 * BATCH_SIZE, "at":
 
 # Stores take turns, so that a slow spell of the machine falls on both sides of a ratio. Where the page
 # cache might not hold every store's copy of the data, only these do, and the others run alone.
-INTERLEAVED = ("shufcache", "raw", "shufcache-lmdb", "lmdb")
+INTERLEAVED = ("shufcache", "raw", "shufcache-lmdb", "lmdb", "datasets")
 SMALL_PAYLOAD = 200 << 20
 
 
