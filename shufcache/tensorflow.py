@@ -32,7 +32,7 @@ def as_dataset(data: sc.Stream, *, element_spec: Any = None) -> tf.data.Dataset:
             f"as_dataset() takes a shufcache pipeline, not {type(data).__name__}. Make one with shufcache.cache()."
         )
     spec = specs.inferred(data._op) if element_spec is None else specs.checked(element_spec)
-    is_shard = any(each._step.arguments.get("num_shards", 1) > 1 for each in data._lineage())
+    is_shard = any(each._step.name == "shard" for each in data._lineage())
     return _fed(data, specs.Layout(spec, may_round=element_spec is not None), _POLICY.OFF if is_shard else _POLICY.DATA)
 
 
@@ -57,7 +57,7 @@ def cache(
         layout = specs.Layout(specs.checked(dataset.element_spec), apart=True)
         place = None if path == "" else path  # as in tf.data, where that is the default
         data = sc.cache(_source(dataset), place, return_shuffled=return_shuffled, seed=seed, **options).adapt()
-        is_shard = any(count > 1 for count, _ in tfdata.shards(dataset))
+        is_shard = bool(tfdata.shards(dataset))
         is_off = dataset.options().experimental_distribute.auto_shard_policy == _POLICY.OFF
         return _fed(data, layout, _POLICY.OFF if is_shard or is_off else _POLICY.DATA, dataset.options())
 

@@ -85,6 +85,13 @@ def test_a_path_that_holds_another_shard_is_refused(tmp_path):
         shard(1)
 
 
+@pytest.mark.parametrize("shards", [1, 2])
+def test_any_shard_turns_auto_sharding_off(shards):
+    as_dataset = require("shufcache.tensorflow").as_dataset
+    for dataset in Dataset.range(4).shard(shards, 0).apply(cache()), as_dataset(sc.from_sequence([1]).shard(shards, 0)):
+        assert dataset.options().experimental_distribute.auto_shard_policy == POLICY.OFF
+
+
 def test_the_options_of_the_source_are_kept():
     options = tf.data.Options()
     options.threading.private_threadpool_size = 3
