@@ -1,5 +1,6 @@
 """shufcache in Keras 3, on any of its back ends."""
 
+import copy
 import math
 import sys
 import traceback
@@ -23,7 +24,7 @@ __all__ = ["as_dataset"]
 
 
 def as_dataset(data: sc.Stream) -> keras.utils.PyDataset:
-    """Batches for `fit`, `evaluate` and `predict`. Each pass is the next epoch, in that epoch's own order.
+    """Batches for `fit`, `evaluate` and `predict`. Each of their passes is the next epoch, in its own order.
 
     A batch is `(inputs, targets)`, `(inputs, targets, sample_weights)`, or only the inputs.
 
@@ -85,7 +86,8 @@ class _Batches(keras.utils.PyDataset):  # type: ignore[misc]
     def __init__(self, data: sc.Stream) -> None:
         super().__init__()
         count = len(data) if data.cardinality is None else data.cardinality  # len() says why there is none
-        self._data, self._count = data, None if count == math.inf else int(count)
+        self._data = copy.copy(data)  # which keeps its build, and so its length, if a Cache is rebuilt
+        self._count = None if count == math.inf else int(count)
         [self._clock] = epochs.apart(data._clocks)
         self._pass: _Pass | None = None
         self._may_start = self._is_shared = False

@@ -94,6 +94,16 @@ def test_looking_at_batches_takes_no_epoch(as_dataset):
         batches[6]
 
 
+def test_a_cache_of_batches_keeps_its_build_when_it_is_rebuilt(as_dataset):
+    source = [[0.0], [1.0]]
+    data = sc.cache(lambda: source, return_shuffled=False).adapt()
+    batches = as_dataset(data)
+    assert batches[0].tolist() == [0.0]
+    source = [[5.0], [6.0], [7.0]]
+    data.adapt(force=True)
+    assert (len(batches), [batch.tolist() for batch in batches]) == (2, [[0.0], [1.0]])
+
+
 def test_processes_that_share_the_batches_out_get_each_once(as_dataset):
     keras = require("keras")
     from keras.src.trainers.data_adapters import get_data_adapter
