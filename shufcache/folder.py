@@ -35,32 +35,39 @@ def not_a_cache(where: object, names: list[str]) -> ValueError:
     return ValueError(f"{where} is not a cache, and holds other files ({shown}). Choose a new or empty folder.")
 
 
+def local_path(path: str | os.PathLike[str], kind: str, cure_for_url: str) -> Path:
+    """The folder that a user names for a `kind` of thing, such as "a cache"."""
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"{kind.capitalize()}'s path is a str or a Path, not {type(path).__name__}.")
+    text = os.fsdecode(path)
+    if not text:
+        raise ValueError(f"{kind.capitalize()}'s path names a local folder, which '' does not.")
+    if scheme := re.match(r"\w{2,}:(?=/)", text):  # a Path turns a URL's two slashes into one
+        raise ValueError(f"Here {kind}'s path is a local folder, not a URL ({scheme[0]}//...). {cure_for_url}")
+    return Path(text).expanduser().absolute()
+
+
+def names_in(path: Path, kind: str) -> list[str]:
+    try:
+        return sorted(os.listdir(path))
+    except FileNotFoundError:
+        return []
+    except NotADirectoryError:
+        raise ValueError(
+            f"{kind.capitalize()} is a folder, but {str(path)!r} is a file or lies in one. Choose another path."
+        ) from None
+
+
 class Folder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        if not isinstance(path, str | os.PathLike):
-            raise TypeError(f"A cache's path is a str or a Path, not {type(path).__name__}.")
-        text = os.fsdecode(path)
-        if not text:
-            raise ValueError("A cache's path names a local folder, which '' does not.")
-        if scheme := re.match(r"\w{2,}:(?=/)", text):  # a Path turns a URL's two slashes into one
-            raise ValueError(
-                f"Here a cache's path is a local folder, not a URL ({scheme[0]}//...). Build in a folder and "
-                "upload it with copy_to(url). load() and copy_to() take a URL as a str."
-            )
-        self.path = Path(text).expanduser().absolute()
+        cure = "Build in a folder and upload it with copy_to(url). load() and copy_to() take a URL as a str."
+        self.path = local_path(path, "a cache", cure)
 
     def __str__(self) -> str:
         return repr(str(self.path))
 
     def names(self) -> list[str]:
-        try:
-            return sorted(os.listdir(self.path))
-        except FileNotFoundError:
-            return []
-        except NotADirectoryError:
-            raise ValueError(
-                f"A cache is a folder, but {self} is a file or lies in one. Choose another path."
-            ) from None
+        return names_in(self.path, "a cache")
 
     def read(self, name: str = MANIFEST) -> Manifest | None:
         """The manifest or the checkpoint, if there is one."""

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from shufcache import disk
-from shufcache.folder import foreign_names
+from shufcache.folder import foreign_names, local_path, names_in
 
 MAX_SHARDS = 99_999  # the names have five digits, and must sort in order
 _LOCK = ".shufcache-export.lock"
@@ -17,12 +17,7 @@ _FINAL = re.compile(r"shufcache-\d{5}-of-\d{5}\.(tfrecord|idx|tar|jsonl)")
 
 class Target:
     def __init__(self, path: str | os.PathLike[str], format: str) -> None:
-        if not isinstance(path, str | os.PathLike):
-            raise TypeError(f"An export's path is a str or a Path, not {type(path).__name__}.")
-        text = os.fsdecode(path)
-        if not text or re.match(r"\w{2,}:/", text):
-            raise ValueError("An export is written to a local folder. Give its path, and upload the files afterwards.")
-        self.path, self._format = Path(text).expanduser().absolute(), format
+        self.path, self._format = local_path(path, "an export", "Upload its files afterwards."), format
         self._drafts: dict[Path, Path] = {}  # by final name
 
     def __str__(self) -> str:
@@ -70,12 +65,7 @@ class Target:
 
     def _refuse_other_content(self) -> None:
         """Among other files, a reader's pattern could match more than the export. Those put beside one may stay."""
-        try:
-            names = sorted(os.listdir(self.path))
-        except FileNotFoundError:
-            return
-        except NotADirectoryError:
-            raise ValueError(f"An export is a folder, but {self} is a file or lies in one. Choose another.") from None
+        names = names_in(self.path, "an export")
         formats = {found[1].replace("idx", "tfrecord") for found in map(_FINAL.fullmatch, names) if found}
         if others := formats - {self._format}:
             raise ValueError(f"{self} holds an export as {min(others)}. Give each format a folder of its own.")
