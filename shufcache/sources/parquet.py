@@ -3,10 +3,11 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator
-from datetime import datetime
+from datetime import datetime, tzinfo
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
-from zoneinfo import ZoneInfo
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 import numpy as np
 
@@ -43,10 +44,16 @@ def _rows(content: Content) -> Iterator[list[Any]]:
 
     done, size = 0, os.path.getsize(content.name)
     try:
-        file = pq.ParquetFile(content.file, buffer_size=1 << 16, pre_buffer=False, page_checksum_verification=True)
+        opened = partial(
+            pq.ParquetFile, content.file, buffer_size=1 << 16, pre_buffer=False, page_checksum_verification=True
+        )
+        file = opened()
         for name, times in Counter(file.schema_arrow.names).items():
             if times > 1:
                 raise _Refused(f"it has {times} columns named {name!r}. Rename all but one.")
+        for column in file.schema:
+            if column.physical_type == "INT96":
+                _require_nanoseconds(file, opened(coerce_int96_timestamp_unit="ms"), column.path)
         total, (as_read, mend) = file.metadata.num_rows, _exact(pa.struct(file.schema_arrow))
         for number in range(file.num_row_groups):
             group = file.metadata.row_group(number)
@@ -61,13 +68,38 @@ def _rows(content: Content) -> Iterator[list[Any]]:
             raise _Refused(f"it ends there, but claims {total:,} rows. {RESTORE}")
     except _Refused as error:
         raise content.error(f"row {done}", str(error)) from None
-    except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
+    except OverflowError:
+        problem = "this row or one soon after has a time beyond Python's range, the years 1 to 9999. Cast it to int64."
+        raise content.error(f"row {done}", problem) from None
+    except (pa.ArrowException, OSError, ValueError) as error:
         reason = ascii(" ".join(str(error).split())[:300])  # pyarrow quotes the file's bytes
         raise content.error(f"row {done}", f"it is cut, damaged or not Parquet ({reason}). {RESTORE}") from None
 
 
 class _Refused(Exception):
     pass
+
+
+def _require_nanoseconds(file: Any, coarse: Any, column: str) -> None:
+    """pyarrow reads INT96 times as nanoseconds and lets them overflow, so that the year 9999 would come as 1816."""
+    import pyarrow as pa
+
+    schema = file.read_row_groups([], [column]).schema
+    for batch in coarse.iter_batches(columns=[column], use_threads=False):
+        try:
+            batch.cast(schema)
+        except pa.ArrowInvalid:
+            raise _Refused(
+                f"its INT96 column {column!r} has a time outside the years 1677 to 2262, which would be misread. "
+                "Write it as TIMESTAMP_MICROS, which in Spark is spark.sql.parquet.outputTimestampType."
+            ) from None
+
+
+def _zone(name: str) -> tzinfo | None:
+    try:
+        return datetime.strptime(name, "%z").tzinfo if name[0] in "+-" else ZoneInfo(name)
+    except (ZoneInfoNotFoundError, ValueError):
+        raise _Refused(f"its time zone {name!r} is not known here. Install or update the package tzdata.") from None
 
 
 def _exact(type_: Any) -> tuple[Any, _Mend | None]:
@@ -82,7 +114,7 @@ def _exact(type_: Any) -> tuple[Any, _Mend | None]:
         scalar = np.datetime64 if pa.types.is_timestamp(type_) else np.timedelta64
         as_read, mend = pa.int64(), lambda value: scalar(value, "ns")
     elif getattr(type_, "tz", None):
-        zone = datetime.strptime(type_.tz, "%z").tzinfo if type_.tz[0] in "+-" else ZoneInfo(type_.tz)
+        zone = _zone(type_.tz)
         as_read, mend = type_, lambda value: value.astimezone(zone)
     else:
         fields = [type_.field(number) for number in range(type_.num_fields)]

@@ -116,3 +116,25 @@ def test_a_pipe_and_a_missing_pyarrow_are_told_at_once(write, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     with pytest.raises(ModuleNotFoundError, match="pip install pyarrow"):
         parquet(write("a.parquet"))
+
+
+@pytest.mark.parametrize("nest", [lambda time: time, lambda time: [{"n": 1, "at": time}]])
+@pytest.mark.parametrize("year", [1, 1677, 2263, 9999])
+def test_an_int96_time_is_right_or_refused(tmp_path, nest, year):
+    def written(*years):
+        table = pa.table({"a.b": [nest(datetime.datetime(each, 1, 1)) for each in years], "n": years})
+        pq.write_table(table, tmp_path / "a.parquet", use_deprecated_int96_timestamps=True, row_group_size=1)
+        return [row["a.b"] for row in parquet(tmp_path)]
+
+    assert written(1678, 2262) == [nest(np.datetime64(each, "ns")) for each in ("1678", "2262")]
+    with pytest.raises(ValueError, match="outside the years 1677 to 2262"):
+        written(2000, year)
+
+
+@pytest.mark.parametrize(
+    ("value", "zone", "words"), [(0, "Mars/Olympus", "time zone 'Mars/Olympus'"), (2**60, None, "beyond Python's")]
+)
+def test_a_time_that_python_lacks_is_not_called_damage(tmp_path, value, zone, words):
+    pq.write_table(pa.table({"at": pa.array([value], pa.timestamp("ms", zone))}), tmp_path / "a.parquet")
+    with pytest.raises(ValueError, match=words):
+        list(parquet(tmp_path))
