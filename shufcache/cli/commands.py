@@ -45,6 +45,12 @@ def _epoch(
     return reading.Epoch(reading.find(location), None if no_shuffle else seed or 0, epoch or 0, memory_budget)
 
 
+def _folder(path: str) -> str:
+    if path == "-":
+        raise click.BadParameter("it is a folder, and cannot be standard output. `shufcache cat` prints records.")
+    return path
+
+
 def _report(data: Cache) -> None:
     info = data.info()
     terminal.say(f"{info.path}: {terminal.counted(info.count, 'record')}, {terminal.size(info.nbytes)}")
@@ -65,7 +71,7 @@ def commands() -> None:
 
 @commands.command()
 @click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
-@click.option("-o", "--output", metavar="CACHE", required=True, help="The cache's folder.")
+@click.option("-o", "--output", type=_folder, metavar="CACHE", required=True, help="The cache's folder.")
 @click.option("--format", type=click.Choice(inputs.FORMATS), help="[default: by the files' names; text for -]")
 @click.option("--encoding", metavar="NAME", help="Of text and JSONL, such as cp1252 or utf-16.  [default: utf-8]")
 @click.option("--raw", is_flag=True, help="Keep TFRecords as bytes, unparsed.")
@@ -134,7 +140,7 @@ def verify(location: str) -> None:
 
 @commands.command()
 @_CACHE
-@click.argument("destination", metavar="DEST")
+@click.argument("destination", type=_folder, metavar="DEST")
 def copy(location: str, destination: str) -> None:
     """Copy a cache to a folder or a URL, and check the copy.
 
@@ -145,7 +151,7 @@ def copy(location: str, destination: str) -> None:
 
 @commands.command()
 @_CACHE
-@click.option("-o", "--output", metavar="DIR", required=True, help="A new or empty folder, or an earlier export's.")
+@click.option("-o", "--output", type=_folder, metavar="DIR", required=True, help="New, empty, or an earlier export's.")
 @click.option("--format", type=click.Choice(exporting.FORMATS), required=True)
 @click.option("--shards", type=click.IntRange(1, MAX_SHARDS), default=1, show_default=True, metavar="N")
 @_order

@@ -1,6 +1,7 @@
 """`cat`: records as lines."""
 
 import os
+import select
 import stat
 import sys
 from typing import Any
@@ -51,8 +52,8 @@ class Lines:
         except UnicodeEncodeError:
             self._warn("has a lone surrogate, which is printed as an escape")
             data = json_bytes(text)
-        if np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")) > len(run):
-            self._warn("has a line break, and so takes more than one line")
+        if b"\r" in data or np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")) > len(run):
+            self._warn("has a line break, and so can be read as more than one line")
         return data
 
     def _warn(self, fault: str) -> None:
@@ -85,4 +86,7 @@ def _send(data: bytes) -> None:
     """With no buffer, which after Ctrl-C would still wait to be emptied."""
     rest = memoryview(data)
     while rest:
-        rest = rest[os.write(sys.stdout.fileno(), rest) :]
+        try:
+            rest = rest[os.write(sys.stdout.fileno(), rest) :]
+        except BlockingIOError:  # a pipe that was handed over in non-blocking mode is full for now
+            select.select([], [sys.stdout], [])

@@ -6,6 +6,7 @@ import re
 import signal
 import sys
 import warnings
+from functools import partial
 from typing import NoReturn
 
 import click
@@ -41,11 +42,17 @@ _REWORDED = {
     r"storage_options": "the client's environment variables",
     r"repeat the call": "repeat the command",
 }
+_QUOTED = r"""(?<!\w)(?P<quoted>'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
+
+
+def _unless_quoted(shell: str, found: re.Match[str]) -> str:
+    """What a message quotes is the user's, such as a file's name."""
+    return found["quoted"] or found.expand(shell)
 
 
 def reworded(text: str) -> str:
     for python, shell in _REWORDED.items():
-        text = re.sub(python, shell, text)
+        text = re.sub(f"{python}|{_QUOTED}", partial(_unless_quoted, shell), text)
     return text
 
 

@@ -1,5 +1,6 @@
 """One file's bytes, decompressed, as a format's reader sees them."""
 
+import select
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from itertools import chain
@@ -23,9 +24,12 @@ class Content:
         self._piece = memoryview(b"")
 
     def _stored(self) -> Iterator[bytes]:
-        while piece := self.file.read(compression.PIECE_BYTES):
-            self.done += len(piece)
-            yield piece
+        while (piece := self.file.read(compression.PIECE_BYTES)) != b"":
+            if piece is None:  # not the end: a pipe that was handed over in non-blocking mode is empty for now
+                select.select([self.file], [], [])
+            else:
+                self.done += len(piece)
+                yield piece
 
     @cached_property
     def _pieces(self) -> Iterator[bytes]:

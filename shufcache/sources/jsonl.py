@@ -1,6 +1,7 @@
 """JSON Lines."""
 
 import json
+import sys
 from collections.abc import Iterator
 from functools import partial
 from typing import Any, BinaryIO
@@ -41,7 +42,7 @@ def _values(content: Content, encoding: str) -> Iterator[list[Any]]:
 def _problem(error: Exception) -> str:
     if isinstance(error, RecursionError):
         return "its JSON is nested too deeply. Flatten it."
-    reason = (
-        f"{error.msg.removesuffix(' at')} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-    )
+    if not isinstance(error, json.JSONDecodeError):
+        return f"it has a number of over {sys.get_int_max_str_digits()} digits, which Python refuses. Put it in quotes."
+    reason = f"{error.msg.removesuffix(' at')} at column {error.colno}"
     return f"it is not valid JSON ({reason}). Each line must hold one whole value."

@@ -137,7 +137,9 @@ def _is_cache(folder: str) -> bool:
 def visible(folder: str) -> list[os.DirEntry[str]]:
     """A folder's entries without the hidden ones, and without caches, which may be kept beside their source."""
     with os.scandir(_tidied(folder)) as scan:
-        return [each for each in scan if not (each.name.startswith(".") or (each.is_dir() and _is_cache(each.path)))]
+        # Only root may list the lost+found at the top of a disk.
+        entries = [entry for entry in scan if not entry.name.startswith(".") and entry.name != "lost+found"]
+    return [entry for entry in entries if not (entry.is_dir() and _is_cache(entry.path))]
 
 
 def _walk(top: str) -> Iterator[tuple[str, list[os.DirEntry[str]]]]:

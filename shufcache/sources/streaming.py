@@ -1,6 +1,5 @@
 """What the sources that read many records from each file share: the pass over the files, and its marks."""
 
-import io
 import logging
 import os
 from collections.abc import Callable, Generator, Iterator
@@ -23,7 +22,7 @@ Read = Callable[[Content], Iterator[list[Any]]]
 
 
 def streamed(name: str, format: str, patterns: Patterns | BinaryIO, read: Read, **options: Any) -> Stream:
-    if isinstance(patterns, io.TextIOBase):
+    if hasattr(patterns, "read") and isinstance(patterns.read(0), str):  # not all text files are an io.TextIOBase
         raise TypeError(f"{name}() takes paths, or a file that is open in binary mode. Open this one with 'rb'.")
     if hasattr(patterns, "read"):  # not seekable, and not a file that the cache could depend on
         # In brackets, since a gzip.GzipFile, say, has a name that claims a compression.

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import select
 import signal
 import subprocess
 import sys
@@ -36,6 +37,11 @@ def large():
         ("info nope", "Make one with `shufcache adapt`"),
         ("verify c/manifest.json", "is a file"),
         ("info ftp://host/c", "does not read ftp://"),
+        ("cat storage_options", "storage_options'. Make one with `shufcache adapt`"),
+        ('adapt "it\'s verify().txt" -o d', "it's verify().txt"),
+        ("adapt - -o -", "cannot be standard output"),
+        ("copy c -", "cannot be standard output"),
+        ("export c -o - --format jsonl", "cannot be standard output"),
         ("copy c .", "holds other files"),
         ("export c -o out", "Missing option '--format'"),
         ("export c -o c --format tar", "holds other files"),
@@ -133,3 +139,18 @@ def test_progress_goes_to_a_terminal_on_standard_error(large, line):
     with open("printed", "wb") as file:
         assert f"{line.split()[0]}: 100%" in on_a_terminal(line, "stderr", stdout=file)
     assert "%" not in Path("printed").read_text()
+
+
+@posix_only
+def test_a_full_pipe_in_non_blocking_mode_is_waited_for(large):
+    reading, writing = os.pipe()
+    os.set_blocking(writing, False)
+    with open(reading, "rb") as pipe, running("cat c", stdout=writing) as process:
+        wait_until(lambda: not select.select([], [writing], [], 0)[1])
+        os.close(writing)
+        assert (len(pipe.readlines()), process.wait(PATIENCE)) == (len(large), 0)
+
+
+def test_a_carriage_return_is_told_as_a_line_break():
+    sc.cache(["a\rb"], "c").adapt()
+    assert "line break" in run("cat c")[2]

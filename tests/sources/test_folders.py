@@ -2,6 +2,8 @@
 
 import glob
 import os
+import tempfile
+from functools import partial
 
 import pytest
 
@@ -20,7 +22,7 @@ def paths(source):
 
 
 def test_files_are_sorted_whole_and_read_once_however_they_are_spelled(write):
-    for name in ("b", "a.gz", "sub/c", "[x]", ".hidden", "sub/.git/d"):
+    for name in ("b", "a.gz", "sub/c", "[x]", ".hidden", "sub/.git/d", "lost+found/e"):
         write(f"set/{name}", name.encode())
     expected = [
         {"path": os.path.normpath(f"set/{name}"), "data": name.encode()} for name in ("[x]", "a.gz", "b", "sub/c")
@@ -76,8 +78,9 @@ def test_every_source_refuses_bad_patterns_at_once(name):
 
 
 def test_a_file_in_text_mode_is_refused(write):
-    with write("a.txt").open() as file, pytest.raises(TypeError, match="'rb'"):
-        text_lines(file)
+    for opened in (write("a.txt").open, partial(tempfile.NamedTemporaryFile, "w+")):
+        with opened() as file, pytest.raises(TypeError, match="'rb'"):
+            text_lines(file)
 
 
 def test_a_file_past_the_limit_is_refused_unread(write):

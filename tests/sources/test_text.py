@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import os
 import tracemalloc
 
 import pytest
@@ -149,7 +150,7 @@ def test_jsonl_gives_any_value_and_skips_blank_lines(write):
         ("1, 2", "Extra data at column 2"),
         ('"cut', "Unterminated string starting at column 1"),
         ("[" * 200_000, "nested too deeply"),
-        ("1" * 5000, "not valid JSON"),
+        ("1" * 5000, "a number of over 4300 digits"),
     ],
     ids=["cut", "two values", "string", "deep", "huge number"],
 )
@@ -157,3 +158,19 @@ def test_bad_json_names_the_file_and_the_line(write, line, problem):
     path = write("a.jsonl", ("1\n\n" * 50_000 + line + "\n2\n").encode())
     with pytest.raises(ValueError, match=rf"a\.jsonl', at line 100001: .*{problem}"):
         list(jsonl(path))
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs a non-blocking pipe")
+def test_a_pipe_that_is_empty_for_now_has_not_ended():
+    reading, writing = os.pipe()
+    os.set_blocking(reading, False)
+    waiting = [b"one\n", b"two\n"]
+
+    class Slow(io.FileIO):
+        def read(self, size):
+            if (data := super().read(size)) is None:
+                os.write(writing, waiting.pop(0)) if waiting else os.close(writing)
+            return data
+
+    with Slow(reading) as file:
+        assert list(text_lines(file)) == ["one", "two"]
