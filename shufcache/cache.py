@@ -19,6 +19,7 @@ from shufcache.bucket import Bucket
 from shufcache.build import Build, Home, open_build
 from shufcache.errors import CacheChangedError, CorruptCacheError, NotAdaptedError
 from shufcache.folder import MANIFEST, Folder
+from shufcache.globs import StrPath
 from shufcache.manifest import BACKENDS, COMPRESSIONS, dumps
 from shufcache.pipeline.ops import Indexed
 from shufcache.pipeline.shuffling import Shuffle
@@ -28,8 +29,6 @@ from shufcache.reader import Stored
 from shufcache.recipe import Recipe, as_stream
 from shufcache.stores import budget
 from shufcache.url import is_url
-
-StrPath = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -158,7 +157,7 @@ class Cache(Dataset):
         ...     len(cache(range(3)).adapt().copy_to(folder))
         3
         """
-        home, build = _home(path_or_url, storage_options), self._stored.reader.build
+        home, build = home_of(path_or_url, storage_options), self._stored.reader.build
         copy = transfer.copy(build, home) if isinstance(home, Folder) else upload(build, home)
         return _opened(copy, self._order, self._stored.budget)
 
@@ -191,7 +190,7 @@ def _remove_temporary(path: Path, maker: int) -> None:
         shutil.rmtree(path, ignore_errors=True)
 
 
-def _home(path_or_url: StrPath, storage_options: Mapping[str, Any] | None) -> Home:
+def home_of(path_or_url: StrPath, storage_options: Mapping[str, Any] | None) -> Home:
     if is_url(path_or_url):
         return Bucket(str(path_or_url), storage_options)
     return Folder(path_or_url)
@@ -274,7 +273,7 @@ def load(
     """
     order = _order(return_shuffled, seed, reshuffle_each_iteration)
     read_ahead = budget.parse(memory_budget)
-    return _opened(_find(_home(path_or_url, storage_options)), order, read_ahead)
+    return _opened(_find(home_of(path_or_url, storage_options)), order, read_ahead)
 
 
 def merge(paths: Iterable[StrPath], path: StrPath, *, force: bool = False) -> Cache:

@@ -13,7 +13,8 @@ from shufcache import arguments as check
 from shufcache import ray_blocks
 from shufcache.adapt import distributed, staleness
 from shufcache.bucket import Bucket
-from shufcache.cache import Cache, StrPath, _home, load
+from shufcache.cache import Cache, home_of, load
+from shufcache.globs import StrPath
 from shufcache.manifest import BACKENDS, COMPRESSIONS, Part
 from shufcache.stores import budget
 
@@ -54,7 +55,7 @@ def write(
         partial(_run, dataset),
         _on_every_node,
     )
-    distributed.build(_home(path, storage_options), job, check.flag("force", force))
+    distributed.build(home_of(path, storage_options), job, check.flag("force", force))
     return load(path, storage_options=storage_options)
 
 

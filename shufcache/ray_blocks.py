@@ -13,7 +13,7 @@ from ray.data.extensions import ArrowPythonObjectArray, get_arrow_extension_tens
 
 from shufcache import kinds
 from shufcache.pipeline.stream import Dataset
-from shufcache.sources.parquet import _exact
+from shufcache.sources.parquet import exact_reading
 
 _PIECE_BYTES, _PIECE_ROWS = 16 << 20, 1 << 16
 _PYTHONS_OWN = (pa.int64(), pa.float64())
@@ -73,7 +73,7 @@ def _values(column: pa.Array) -> list[Any]:
         ends = np.cumsum(column.value_lengths().drop_null().to_numpy()).tolist()
         values = [items[start:end] for start, end in pairwise([0, *ends])]
     else:
-        as_read, mend = _exact(kind)
+        as_read, mend = exact_reading(kind)
         values = list(map(mend, column.cast(as_read).to_pylist())) if mend else column.to_pylist()
         return values
     if not column.null_count:

@@ -13,10 +13,11 @@ from shufcache.build import Build, open_build
 from shufcache.errors import NotAdaptedError
 from shufcache.folder import Folder
 from shufcache.manifest import Origin
-from shufcache.pipeline import roots
+from shufcache.pipeline import roots, tfdata
 from shufcache.pipeline.base import Pipeline
 from shufcache.pipeline.factories import from_iterable, from_sequence
 from shufcache.pipeline.ops import Op, Running, When
+from shufcache.pipeline.steps import step
 from shufcache.pipeline.stream import Stream
 from shufcache.reader import Stored
 
@@ -39,6 +40,10 @@ def _outlines(lineage: list[Pipeline], random: bool) -> Iterator[str]:
     """Each step after its inputs. Where inputs are joined, sources and counts show which step belongs to which."""
     joined = any(len(stream._inputs) > 1 for stream in lineage)
     for stream in lineage:
+        if tfdata.is_dataset(source := stream._step.arguments.get("source")):
+            yield from (
+                step("shard", num_shards=count, index=index).outline() for count, index in tfdata.shards(source)
+            )
         if len(stream._inputs) > 2:
             yield f"{stream._step.name}(inputs={len(stream._inputs)})"
         elif outline := stream._outline():

@@ -65,13 +65,10 @@ def cache(
 
 
 def _source(dataset: tf.data.Dataset) -> sc.Stream:
-    """The records to store, with steps that tell them from those of another shard, spec or length."""
+    """The records to store, with a step that tells them from those of another spec or length."""
     source = sc.from_iterable(specs.without_composites(dataset))
-    steps = [step("shard", num_shards=count, index=index) for count, index in tfdata.shards(dataset)]
     described = tf.nest.flatten(mapped(_described, dataset.element_spec))
-    for call in *steps, step("tf.data", elements=described, cardinality=source.cardinality):
-        source = source._like(source._op, call)
-    return source
+    return source._like(source._op, step("tf.data", elements=described, cardinality=source.cardinality))
 
 
 def _described(path: str, spec: Any) -> str:

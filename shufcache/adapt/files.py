@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from pathlib import Path
 
+from shufcache.globs import globbed, unhidden
+
 
 def fingerprints(patterns: Sequence[Path], own_folder: Path) -> Iterator[str]:
     """A line for each file. Names are relative to their pattern, so that moving the data changes nothing."""
@@ -18,8 +20,7 @@ def fingerprints(patterns: Sequence[Path], own_folder: Path) -> Iterator[str]:
             while Path(*pattern.parts[: len(fixed) + 1]).is_dir():  # a real folder may have "[" in its name
                 fixed.append(pattern.parts[len(fixed)])
             root = Path(*fixed)
-            found = glob.glob(str(pattern.relative_to(root)), root_dir=root, recursive=True)
-            matches = [str(root / name) for name in found]
+            matches = list(globbed(os.path.join(glob.escape(str(root)), pattern.relative_to(root)), unhidden))
         if not matches:
             raise _missing(f"depends_on names {str(pattern)!r}, which matches no file")
         for path in sorted({path for match in matches for path in _files(match, own)}):

@@ -11,11 +11,11 @@ from typing import Any
 import click
 
 from shufcache import sources
-from shufcache.pipeline.factories import pattern_texts
+from shufcache.globs import matched, pattern_texts
 from shufcache.pipeline.steps import step
 from shufcache.pipeline.stream import Stream
 from shufcache.sources.names import format_of, is_image_name
-from shufcache.sources.paths import in_folder, matched, spelled_out
+from shufcache.sources.paths import in_folder, spelled_out
 from shufcache.url import is_url
 
 _READERS: dict[str, Callable[..., Stream]] = {

@@ -1,17 +1,14 @@
 """The functions that start a pipeline."""
 
-import glob
-import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from shufcache import kinds
+from shufcache.globs import StrPath, distinct, matched, pattern_texts
 from shufcache.pipeline import roots
 from shufcache.pipeline.steps import step
 from shufcache.pipeline.stream import Dataset, Stream
-
-StrPath = str | os.PathLike[str]
 
 
 def from_iterable(source: Iterable[Any] | Callable[[], Iterable[Any]]) -> Stream:
@@ -49,11 +46,12 @@ def from_sequence(sequence: Any) -> Dataset:
 def list_files(patterns: StrPath | Iterable[StrPath]) -> Dataset:
     """A Dataset of the paths of the files that match any of the patterns, sorted. `**` matches any depth.
 
+    >>> import os
     >>> [os.path.basename(path) for path in list_files(os.path.dirname(__file__) + "/fact*.py")]
     ['factories.py']
     """
     texts = pattern_texts(patterns)
-    paths = sorted({path for text in texts for path in matching_files(text)})
+    paths = distinct(path for text in texts for path in matched(text)[0])
     return Dataset(_Paths(tuple(paths)), step("list_files", patterns=texts))
 
 
@@ -64,20 +62,3 @@ class _Paths(roots.FromSequence):
     @property
     def files(self) -> tuple[str, ...]:
         return self.source
-
-
-def pattern_texts(patterns: StrPath | Iterable[StrPath]) -> list[str]:
-    given = list(patterns) if isinstance(patterns, Iterable) and not isinstance(patterns, str | bytes) else [patterns]
-    if not all(isinstance(pattern, str | os.PathLike) for pattern in given):
-        raise TypeError(f"patterns must be a path, a glob or a list of them, not {patterns!r}.")
-    if not given:
-        raise ValueError("patterns is empty. Give at least one pattern.")
-    return [os.path.expanduser(os.fsdecode(pattern)) for pattern in given]
-
-
-def matching_files(pattern: str) -> list[str]:
-    found = [pattern] if os.path.isfile(pattern) else glob.glob(pattern, recursive=True)
-    if files := [os.path.normpath(path) if os.pardir not in path else path for path in found if os.path.isfile(path)]:
-        return files
-    hint = f" For the files in that folder, use {os.path.join(pattern, '*')!r}." if os.path.isdir(pattern) else ""
-    raise FileNotFoundError(f"No file matches {pattern!r}.{hint}")

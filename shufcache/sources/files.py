@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shufcache._native.types import MAX_RECORD_BYTES
-from shufcache.pipeline.factories import pattern_texts
+from shufcache.globs import pattern_texts
 from shufcache.pipeline.roots import FromSequence
 from shufcache.pipeline.steps import step
 from shufcache.pipeline.stream import Dataset

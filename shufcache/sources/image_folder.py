@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from shufcache._native.types import Ints
-from shufcache.pipeline.factories import pattern_texts
+from shufcache.globs import files_under, matches, pattern_texts, visible
 from shufcache.pipeline.steps import step
 from shufcache.pipeline.stream import Dataset
 from shufcache.sources.files import FileList, WholeFiles
 from shufcache.sources.names import IMAGE_EXTENSIONS, is_image_name
-from shufcache.sources.paths import Patterns, files_under, matches, spelled_out, visible
+from shufcache.sources.paths import Patterns, spelled_out
 
 log = logging.getLogger("shufcache")
 

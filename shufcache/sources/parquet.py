@@ -11,7 +11,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 import numpy as np
 
-from shufcache.pipeline.factories import pattern_texts
+from shufcache.globs import pattern_texts
 from shufcache.pipeline.stream import Stream
 from shufcache.sources.content import RESTORE, Content
 from shufcache.sources.paths import Patterns
@@ -54,7 +54,7 @@ def _rows(content: Content) -> Iterator[list[Any]]:
         for column in file.schema:
             if column.physical_type == "INT96":
                 _require_nanoseconds(file, opened(coerce_int96_timestamp_unit="ms"), column.path)
-        total, (as_read, mend) = file.metadata.num_rows, _exact(pa.struct(file.schema_arrow))
+        total, (as_read, mend) = file.metadata.num_rows, exact_reading(pa.struct(file.schema_arrow))
         for number in range(file.num_row_groups):
             group = file.metadata.row_group(number)
             rows = max(1, min(_RUN_ROWS, _RUN_BYTES * group.num_rows // max(group.total_byte_size, 1)))
@@ -102,7 +102,7 @@ def _zone(name: str) -> tzinfo | None:
         raise _Refused(f"its time zone {name!r} is not known here. Install or update the package tzdata.") from None
 
 
-def _exact(type_: Any) -> tuple[Any, _Mend | None]:
+def exact_reading(type_: Any) -> tuple[Any, _Mend | None]:
     """The type to read a value as, and what to do to it then, if anything.
 
     pyarrow gives times as classes of pandas or pytz where those are installed, and drops nanoseconds where not.
@@ -118,7 +118,7 @@ def _exact(type_: Any) -> tuple[Any, _Mend | None]:
         as_read, mend = type_, lambda value: value.astimezone(zone)
     else:
         fields = [type_.field(number) for number in range(type_.num_fields)]
-        inner = {field.name: _exact(field.type) for field in fields}
+        inner = {field.name: exact_reading(field.type) for field in fields}
         mends = {name: found for name, (_, found) in inner.items() if found}
         if not mends:
             return type_, None
@@ -126,7 +126,7 @@ def _exact(type_: Any) -> tuple[Any, _Mend | None]:
             as_read = pa.struct([(name, each) for name, (each, _) in inner.items()])
             mend = lambda row: row | {name: each(row[name]) for name, each in mends.items()}  # noqa: E731
         elif pa.types.is_map(type_):
-            (key_type, key), (item_type, item) = _exact(type_.key_type), _exact(type_.item_type)
+            (key_type, key), (item_type, item) = exact_reading(type_.key_type), exact_reading(type_.item_type)
             as_read = pa.map_(key_type, item_type)
             mend = lambda pairs: [(key(k) if key else k, item(v) if item else v) for k, v in pairs]  # noqa: E731
         else:

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from itertools import chain, count, repeat
 from typing import Any, BinaryIO, cast
 
-from shufcache.pipeline.factories import from_iterable, pattern_texts
+from shufcache.globs import pattern_texts
+from shufcache.pipeline.factories import from_iterable
 from shufcache.pipeline.ops import Op, When
 from shufcache.pipeline.steps import step
 from shufcache.pipeline.stream import Stream

@@ -92,3 +92,12 @@ def test_row_splits_that_do_not_fit_their_values_never_reach_tensorflow(monkeypa
 def test_the_built_in_names_cannot_be_registered():
     with pytest.raises(ValueError, match="built into"):
         sc.register(Pair, "tf.RaggedTensor", tuple, Pair._make)
+
+
+def test_a_path_that_holds_another_shard_is_refused(tmp_path):
+    def cached(index):
+        return sorted(sc.cache(Dataset.range(6).shard(2, index).map(abs), tmp_path).adapt())
+
+    assert cached(0) == cached(0) == [0, 2, 4]
+    with pytest.raises(ValueError, match="another shard"):
+        cached(1)

@@ -207,3 +207,14 @@ def test_images_without_class_folders_are_refused(write):
     write("set/a.jpg")
     with pytest.raises(FileNotFoundError, match="a folder for each class"):
         image_folder("set")
+
+
+def test_circles_of_links_repeat_nothing_in_list_files_or_depends_on(write):
+    write("set/a.txt")
+    os.symlink(".", "set/self")
+    os.symlink(".", "set/again")
+    assert list(sc.list_files("set/**/*.txt")) == [os.path.join("set", "a.txt")]
+    sc.cache([1], "cache", depends_on="set/**/*.txt").adapt()
+    assert sc.cache([1], "cache", depends_on="set/**/*.txt").adapted
+    write("set/sub/b.txt")
+    assert not sc.cache([1], "cache", depends_on="set/**/*.txt").adapted
