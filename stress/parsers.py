@@ -8,7 +8,6 @@ from unittest import mock
 import numpy as np
 
 from shufcache import sources
-from shufcache._native import NATIVE, kernel
 from shufcache.sources import compression, example, text
 from stress import samples
 from stress.trial import Child, Tally, expect, limit_memory
@@ -68,11 +67,11 @@ def examples(rng):
 
     features = {name: values(rng.randint(0, 3)) for name in rng.sample(["", "a", "ab", "b", "é"], rng.randint(1, 3))}
     payload = mutated(rng, samples.example(features))
-    expected = example.parse_by_protobuf(payload)
-    found = kernel.example(payload) if NATIVE else None
-    expect(found is None or _comparable(found) == _comparable(expected), f"protobuf differs on {payload!r}")
+    expected = example.parse(payload)  # protobuf's own reading
     records, refused = outcome(sources.tfrecord, samples.tfrecords([payload]))
-    expect(list(map(_comparable, records)) == [_comparable(expected)] * (not refused), "the source differs")
+    expect(
+        list(map(_comparable, records)) == [_comparable(expected)] * (not refused), f"protobuf differs on {payload!r}"
+    )
     return refused
 
 

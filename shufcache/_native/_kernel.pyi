@@ -1,4 +1,4 @@
-"""The kernel's interface. The twin gives the same results, but lacks `crc32c` and the two shortcuts for TFRecord."""
+"""The kernel's interface. The twin gives the same results, but lacks `crc32c` and the shortcut `unframe`."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
@@ -66,11 +66,12 @@ def gather(
     culprit, innermost first.
     """
 
-def unframe(data: bytes | memoryview, /) -> tuple[list[bytes], int]:
-    """The payloads of the whole and intact TFRecord frames that `data` begins with, and the size of those frames."""
+def unframe(data: bytes | memoryview, parse: bool, /) -> tuple[list[Any], int]:
+    """The records of the whole and intact TFRecord frames that `data` begins with, and the size of those frames.
 
-def example(payload: bytes, /) -> dict[str, Any] | None:
-    """The features of a tf.train.Example by sorted name, or None unless it is spelled as protobuf writes it."""
+    A record is its payload, or with `parse` the features of a tf.train.Example by sorted name. Parsing stops before
+    any payload that is not spelled as protobuf writes an Example.
+    """
 
 def compile(trees: tuple[Tree, ...], tables: Ints, /) -> Any:
     """A plan for these layouts. `tables` has a row of (first layout, number of layouts) for each part."""

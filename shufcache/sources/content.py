@@ -59,9 +59,9 @@ class Content:
         self._piece, self.offset = self._piece[most:], self.offset + len(taken)
         return taken
 
-    def read(self, size: int) -> bytes:
-        """So many bytes, or fewer at the end. It allocates only for those that are there."""
-        pieces = []
+    def read(self, size: int, after: bytes = b"") -> bytes:
+        """So many bytes, or fewer at the end, joined to `after`. It allocates only for those that are there."""
+        pieces = [memoryview(after)]
         while size > 0 and (piece := self.take(size)):
             pieces.append(piece)
             size -= len(piece)

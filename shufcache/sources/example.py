@@ -5,8 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from shufcache._native import NATIVE, kernel
-
 # For each field of a Feature: the type of its list's values, and what that list becomes.
 _KINDS = {
     "bytes_list": ("TYPE_BYTES", None),
@@ -38,14 +36,7 @@ def example_class() -> Any:
 
 
 def parse(payload: bytes) -> dict[str, Any] | None:
-    """The features by sorted name, since writers put them in any order. None if this is anything but an Example.
-
-    The kernel reads the one spelling that protobuf writes, and leaves all others to protobuf.
-    """
-    return (kernel.example(payload) if NATIVE else None) or parse_by_protobuf(payload)
-
-
-def parse_by_protobuf(payload: bytes) -> dict[str, Any] | None:
+    """The features by sorted name, since writers put them in any order. None if this is anything but an Example."""
     from google.protobuf.message import DecodeError
 
     try:

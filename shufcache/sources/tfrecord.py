@@ -1,6 +1,7 @@
 """TFRecord files. A frame is a length, its checksum, a payload, and the payload's checksum."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, BinaryIO
 
 from shufcache import arguments as check
@@ -27,32 +28,18 @@ def tfrecord(patterns: Patterns | BinaryIO, parse: bool = True) -> Stream:
     [{'y': array([7])}]
     """
     parse = check.flag("parse", parse)
-    return streamed("tfrecord", "tfrecord", patterns, _examples if parse else _payloads, parse=parse)
+    return streamed("tfrecord", "tfrecord", patterns, partial(_records, parse=parse), parse=parse)
 
 
-def _examples(content: Content) -> Iterator[list[Any]]:
-    number = 0
-    for payloads in _payloads(content):
-        records = list(map(example.parse, payloads))
-        if None in records:
-            good = records.index(None)
-            yield records[:good]
-            offset = content.offset - sum(_FRAME_BYTES + len(payload) for payload in payloads[good:])
-            problem = "it is not a tf.train.Example. Read this file unparsed (parse=False) to get each record's bytes."
-            raise content.error(f"record {number + good} ({content.at(offset)})", problem)
-        number += len(records)
-        yield records
-
-
-def _payloads(content: Content) -> Iterator[list[bytes]]:
+def _records(content: Content, parse: bool) -> Iterator[list[Any]]:
     content.compression_of = _compression_of
     number = 0
     while ahead := content.peek():
-        payloads, size = kernel.unframe(ahead) if NATIVE else ([], 0)
+        run, size = _shortcut(ahead, parse)
         content.take(size)
-        payloads = payloads or [_carefully(content, number)]
-        number += len(payloads)
-        yield payloads
+        run = run or [_carefully(content, number, parse)]
+        number += len(run)
+        yield run
 
 
 def _is_header(data: bytes) -> bool:
@@ -67,8 +54,12 @@ def _compression_of(head: bytes) -> str | None:
     return compression.by_content(head) or ("zlib" if is_zlib else None)
 
 
-def _carefully(content: Content, number: int) -> bytes:
-    """A record that the kernel stopped at: one that runs on into the next piece, or one that cannot be read."""
+def _shortcut(data: bytes | memoryview, parse: bool) -> tuple[list[Any], int]:
+    return kernel.unframe(data, parse) if NATIVE else ([], 0)
+
+
+def _carefully(content: Content, number: int, parse: bool) -> Any:
+    """A record that the kernel stopped at: one that runs on into the next piece, is unusual, or cannot be read."""
     start = content.offset
     header = content.read(_HEADER_BYTES)
     size = int.from_bytes(header[:8], "little")
@@ -78,10 +69,14 @@ def _carefully(content: Content, number: int) -> bytes:
         problem = f"its length fails its checksum. {RESTORE}" if number else "it is not a TFRecord file, or is damaged."
     elif size > MAX_RECORD_BYTES:
         problem = f"it claims {size:,} bytes, {TOO_LARGE}. {RESTORE}"
-    elif masked_crc(payload := content.read(size)) == content.read(4):
-        return payload
-    elif content.offset < start + _FRAME_BYTES + size:
+    elif len(frame := content.read(size + 4, after=header)) < _FRAME_BYTES + size:
         problem = f"the file is cut short. {RESTORE}"
-    else:
+    elif run := _shortcut(frame, parse)[0]:
+        return run[0]
+    elif masked_crc(payload := frame[_HEADER_BYTES:-4]) != frame[-4:]:
         problem = f"its data fails its checksum. {RESTORE}"
+    elif (record := example.parse(payload) if parse else payload) is None:
+        problem = "it is not a tf.train.Example. Read this file unparsed (parse=False) to get each record's bytes."
+    else:
+        return record
     raise content.error(f"record {number} ({content.at(start)})", problem)

@@ -8,7 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from shufcache._native import NATIVE, kernel
 from shufcache.sources import tfrecord
+from shufcache.sources.example import example_class
 from stress import parsers
 from stress.samples import TFRECORD_COMPRESSORS, checked, example, field, tfrecords, varint
 from tests.processes import run
@@ -66,6 +68,12 @@ def test_a_length_that_spells_a_compression_is_still_a_length(write, size):
     assert list(tfrecord(write("a", tfrecords([bytes(size)])), parse=False)) == [bytes(size)]
 
 
+@pytest.mark.skipif(not NATIVE, reason="the twin leaves all of it to protobuf")
+def test_the_kernel_itself_reads_what_protobuf_writes():
+    frames = tfrecords([example_class().FromString(example(RECORD)).SerializeToString(), b""])
+    assert_same(kernel.unframe(frames + b"rest", True), ([RECORD, {}], len(frames)))
+
+
 def test_features_come_sorted_so_that_all_records_share_a_layout():
     record = parsed(example(dict(reversed(RECORD.items()))))
     assert_same(record, RECORD)
@@ -105,16 +113,17 @@ def test_anything_but_an_example_is_refused_and_never_read_in_part(write, payloa
     assert list(tfrecord(path, parse=False))[2] == payload
 
 
-def test_every_flipped_bit_and_every_cut_is_told_with_its_record(write):
-    data = tfrecords([b"first", b"second"])
-    for at in range(21, len(data)):
+@pytest.mark.parametrize("parse", [False, True])
+def test_every_flipped_bit_and_every_cut_is_told_with_its_record(write, parse):
+    data = tfrecords([field(1, field(1, b"")) + field(1, b""), example({"y": [b"second"]})])
+    for at in range(22, len(data)):
         for bit in range(8):
-            part = "length" if at < 33 else "data"
-            with pytest.raises(ValueError, match=rf"record 1 \(byte 21\): its {part} fails its checksum"):
-                list(tfrecord(io.BytesIO(data[:at] + bytes([data[at] ^ 1 << bit]) + data[at + 1 :]), parse=False))
-    for size in range(22, len(data)):
-        with pytest.raises(ValueError, match=r"cut\.tfrecord', at record 1 \(byte 21\): the file is cut short"):
-            list(tfrecord(write("cut.tfrecord", data[:size]), parse=False))
+            part = "length" if at < 34 else "data"
+            with pytest.raises(ValueError, match=rf"record 1 \(byte 22\): its {part} fails its checksum"):
+                list(tfrecord(io.BytesIO(data[:at] + bytes([data[at] ^ 1 << bit]) + data[at + 1 :]), parse))
+    for size in range(23, len(data)):
+        with pytest.raises(ValueError, match=r"cut\.tfrecord', at record 1 \(byte 22\): the file is cut short"):
+            list(tfrecord(write("cut.tfrecord", data[:size]), parse))
 
 
 @pytest.mark.parametrize("fuzz", [parsers.frames, parsers.examples])

@@ -161,7 +161,6 @@ void queue_read(Queue *queue, int file, Range *ranges, int count); /* what it le
 
 /* tfrecord.c */
 PyObject *py_unframe(PyObject *, PyObject *);
-PyObject *py_example(PyObject *, PyObject *);
 
 /* gather.c, batch.c, ranges.c */
 PyObject *py_read(PyObject *, PyObject *);

@@ -1,42 +1,7 @@
-/* TFRecord frames, and the tf.train.Example in them. Both give up at anything unusual, and Python says what it was. */
+/* TFRecord frames, and the tf.train.Example in them. This stops at anything unusual, and leaves it to Python. */
 #include "kernel.h"
 
-#define HEADER_BYTES 12
 #define MAX_FEATURES 4096
-
-static bool matches(uint32_t crc, const uint8_t *stated) {
-    return (uint32_t)((crc >> 15 | crc << 17) + 0xa282ead8u) == (uint32_t)load_int(stated, CRC_BYTES);
-}
-
-/* The next frame's payload. NULL with no error if the frame is not whole, or fails a checksum. */
-static PyObject *unframe(Cursor *cursor) {
-    Cursor header, data, checksum;
-    if (!read_bytes(cursor, HEADER_BYTES, &header) ||
-        !matches(crc_extend(0, header.at, 8, header.end, NULL), header.at + 8) ||
-        !read_bytes(cursor, (uint64_t)load_int(header.at, 8), &data) || !read_bytes(cursor, CRC_BYTES, &checksum))
-        return NULL;
-    PyObject *payload = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)remaining(data));
-    if (payload && !matches(crc_extend(0, data.at, remaining(data), data.end, PyBytes_AsString(payload)), checksum.at))
-        Py_CLEAR(payload);
-    return payload;
-}
-
-PyObject *py_unframe(PyObject *self, PyObject *args) {
-    Py_buffer view;
-    if (!PyArg_ParseTuple(args, "y*", &view)) return NULL;
-    const uint8_t *start = view.buf, *done = start;
-    Cursor cursor = {start, start + view.len};
-    PyObject *payloads = PyList_New(0), *payload;
-    while (payloads && (payload = unframe(&cursor))) {
-        if (PyList_Append(payloads, payload)) Py_CLEAR(payloads);
-        Py_DECREF(payload);
-        done = cursor.at;
-    }
-    Py_ssize_t size = done - start;
-    PyBuffer_Release(&view);
-    if (PyErr_Occurred()) Py_CLEAR(payloads);
-    return payloads ? Py_BuildValue("Nn", payloads, size) : NULL;
-}
 
 /* Every field of an Example that protobuf writes is of one kind: a tag, a length, and so many bytes. */
 static bool read_field(Cursor *cursor, int number, Cursor *field) {
@@ -127,17 +92,49 @@ static PyObject *features(Cursor map, Entry *entries) {
     return dict;
 }
 
-PyObject *py_example(PyObject *self, PyObject *payload) {
-    char *data;
-    Py_ssize_t size;
-    if (PyBytes_AsStringAndSize(payload, &data, &size)) return NULL;
+static PyObject *example(Cursor payload) {
     Cursor map;
-    if (!read_only_field((Cursor){(uint8_t *)data, (uint8_t *)data + size}, 1, &map)) Py_RETURN_NONE;
+    if (!read_only_field(payload, 1, &map)) return NULL;
     size_t most = remaining(map) / 2 + 1; /* an entry takes two bytes or more */
     Entry *entries = malloc((most < MAX_FEATURES ? most : MAX_FEATURES) * sizeof *entries);
     if (!entries) return PyErr_NoMemory();
     PyObject *record = features(map, entries);
     free(entries);
     if (PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_UnicodeDecodeError)) PyErr_Clear();
-    return record || PyErr_Occurred() ? record : Py_NewRef(Py_None);
+    return record;
+}
+
+static bool matches(Cursor data, const uint8_t *stated, void *copy) {
+    uint32_t crc = crc_extend(0, data.at, remaining(data), data.end, copy);
+    return (uint32_t)((crc >> 15 | crc << 17) + 0xa282ead8u) == (uint32_t)load_int(stated, CRC_BYTES);
+}
+
+static PyObject *unframe(Cursor *cursor, bool parse) {
+    Cursor length, data, checksum;
+    if (!read_bytes(cursor, 8, &length) || !read_bytes(cursor, CRC_BYTES, &checksum) ||
+        !matches(length, checksum.at, NULL) || !read_bytes(cursor, (uint64_t)load_int(length.at, 8), &data) ||
+        !read_bytes(cursor, CRC_BYTES, &checksum))
+        return NULL;
+    if (parse) return matches(data, checksum.at, NULL) ? example(data) : NULL;
+    PyObject *payload = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)remaining(data));
+    if (payload && !matches(data, checksum.at, PyBytes_AsString(payload))) Py_CLEAR(payload);
+    return payload;
+}
+
+PyObject *py_unframe(PyObject *self, PyObject *args) {
+    Py_buffer view;
+    int parse;
+    if (!PyArg_ParseTuple(args, "y*p", &view, &parse)) return NULL;
+    const uint8_t *start = view.buf, *done = start;
+    Cursor cursor = {start, start + view.len};
+    PyObject *records = PyList_New(0), *record;
+    while (records && (record = unframe(&cursor, parse))) {
+        if (PyList_Append(records, record)) Py_CLEAR(records);
+        Py_DECREF(record);
+        done = cursor.at;
+    }
+    Py_ssize_t size = done - start;
+    PyBuffer_Release(&view);
+    if (PyErr_Occurred()) Py_CLEAR(records);
+    return records ? Py_BuildValue("Nn", records, size) : NULL;
 }
