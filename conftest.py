@@ -9,16 +9,15 @@ import shufcache
 
 # Looking for examples imports every module. Files of tests are not here: they skip themselves, and say so.
 NEEDED_BY = {
-    "accelerate": ["tests/frameworks/torch_runs/with_accelerate.py"],
-    "keras": ["shufcache/keras.py", "tests/frameworks/keras_script.py"],
-    "lightning": ["tests/frameworks/torch_runs/with_lightning.py"],
+    "keras": ["shufcache/keras.py"],
     "ray": ["shufcache/ray*.py"],
     "tensorflow": ["shufcache/tensorflow.py", "shufcache/_tensors/feeding.py", "shufcache/_tensors/specs.py"],
-    "torch": ["shufcache/torch.py", "tests/frameworks/torch_runs/*.py"],
+    "torch": ["shufcache/torch.py"],
 }
 
+collect_ignore_glob = ["tests/frameworks/*_script.py", "tests/frameworks/torch_runs/*"]  # programs that tests start
 if os.environ.get("SHUFCACHE_REQUIRE_ALL") != "1":
-    collect_ignore_glob = [file for name, files in NEEDED_BY.items() if not find_spec(name) for file in files]
+    collect_ignore_glob += [file for name, files in NEEDED_BY.items() if not find_spec(name) for file in files]
 
 
 @pytest.fixture(autouse=True)
