@@ -8,11 +8,11 @@ from pathlib import Path
 
 from shufcache import disk
 from shufcache.folder import foreign_names, local_path, names_in
+from shufcache.sources.names import EXPORTED
 
 MAX_SHARDS = 99_999  # the names have five digits, and must sort in order
 _LOCK = ".shufcache-export.lock"
 _DRAFT = re.compile(r"\.shufcache-export-\d+\.draft")  # hidden, and matched by no pattern that readers are given
-_FINAL = re.compile(r"shufcache-\d{5}-of-\d{5}\.(tfrecord|idx|tar|jsonl)")
 
 
 class Target:
@@ -66,7 +66,7 @@ class Target:
     def _refuse_other_content(self) -> None:
         """Among other files, a reader's pattern could match more than the export. Those put beside one may stay."""
         names = names_in(self.path, "an export")
-        formats = {found[1].replace("idx", "tfrecord") for found in map(_FINAL.fullmatch, names) if found}
+        formats = {found[1].replace("idx", "tfrecord") for found in map(EXPORTED.fullmatch, names) if found}
         if others := formats - {self._format}:
             raise ValueError(f"{self} holds an export as {min(others)}. Give each format a folder of its own.")
         foreign = [name for name in foreign_names(names) if name != _LOCK]
@@ -79,7 +79,7 @@ class Target:
 
     def _commit(self) -> None:
         """Every old name goes before a new one comes, so that no crash leaves files of two exports."""
-        self._remove(_FINAL)
+        self._remove(EXPORTED)
         disk.sync(self.path)
         for final in sorted(self._drafts):  # an index before its records
             os.replace(self._drafts[final], final)

@@ -18,6 +18,7 @@ _FORMATS = {
     "parquet": ("parquet", "parq", "pq"),
 }
 IMAGE_EXTENSIONS = (".bmp", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
+EXPORTED = re.compile(r"shufcache-\d{5}-of-\d{5}\.(tfrecord|idx|tar|jsonl)")
 _SHARD = re.compile(r"[-._]\d+(-of-\d+)?$")  # as in train.tfrecord-00003-of-00016
 
 

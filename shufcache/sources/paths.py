@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import PurePath
 
 from shufcache.globs import StrPath, distinct, files_under, holds_cache, matched, pattern_texts
-from shufcache.sources.names import format_of
+from shufcache.sources.names import EXPORTED, format_of
 
 log = logging.getLogger("shufcache")
 
@@ -22,7 +22,7 @@ def find(patterns: Patterns, format: str | None = None) -> list[str]:
     others: list[str] = []
     for pattern in spelled_out(pattern_texts(patterns)):
         files, rest = in_folder(pattern, format) if os.path.isdir(pattern) else matched(pattern)
-        found += files
+        found += _without_exports(files, pattern)
         others += rest
     if others:
         folders = {folder for each in set(map(os.path.dirname, found)) for folder in PurePath(each, "_").parents}
@@ -31,6 +31,17 @@ def find(patterns: Patterns, format: str | None = None) -> list[str]:
                 "Left out, as folders or as not named like the format: %d, such as %r.", len(left_out), min(left_out)
             )
     return distinct(found)
+
+
+def _without_exports(files: list[str], pattern: str) -> list[str]:
+    """An export that lies among other files was most likely made from them, and would give each record again."""
+    others = [path for path in files if not EXPORTED.fullmatch(os.path.basename(path))]
+    if 0 < len(others) < len(files):
+        log.warning(
+            "In %r, an export's shards are left out, such as %r. To read them too, give them a pattern of their own.",
+            *(pattern, min(set(files).difference(others))),
+        )
+    return others or files
 
 
 def spelled_out(patterns: Iterable[str]) -> Iterator[str]:

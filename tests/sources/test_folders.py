@@ -218,3 +218,13 @@ def test_circles_of_links_repeat_nothing_in_list_files_or_depends_on(write):
     assert sc.cache([1], "cache", depends_on="set/**/*.txt").adapted
     write("set/sub/b.txt")
     assert not sc.cache([1], "cache", depends_on="set/**/*.txt").adapted
+
+
+@pytest.mark.parametrize("pattern", ["set", "set/**/*.jsonl"])
+def test_an_export_inside_its_source_is_not_read_back_unless_it_is_asked_for(write, caplog, pattern):
+    write("set/a.jsonl", b"1\n2\n")
+    for _ in range(2):
+        sc.export(sc.sources.jsonl(pattern), "set/shuffled", format="jsonl", shards=2)
+    assert list(sc.sources.jsonl("set/shuffled")) == [1, 2]
+    assert "export's shards are left out" in caplog.text
+    assert list(sc.sources.jsonl([pattern, "set/shuffled"])) == [1, 2, 1, 2]
