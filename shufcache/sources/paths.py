@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import PurePath
 
@@ -14,6 +15,7 @@ log = logging.getLogger("shufcache")
 Patterns = StrPath | Iterable[StrPath]
 
 _RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
+_SHARD_OF = re.compile(r"(.*)-\d+-of-(\d+)[^/\\]*")
 
 
 def find(patterns: Patterns, format: str | None = None) -> list[str]:
@@ -30,7 +32,17 @@ def find(patterns: Patterns, format: str | None = None) -> list[str]:
             log.warning(
                 "Left out, as folders or as not named like the format: %d, such as %r.", len(left_out), min(left_out)
             )
-    return distinct(found)
+    found = distinct(found)
+    _tell_of_missing_shards(found)
+    return found
+
+
+def _tell_of_missing_shards(paths: list[str]) -> None:
+    """Only told, since a few shards may be all that is wanted. One alone surely is."""
+    named = (_SHARD_OF.fullmatch(path) for path in paths if "-of-" in path)
+    for (stem, total), count in Counter((match[1], int(match[2])) for match in named if match).items():
+        if count < total and len(paths) > 1:
+            log.warning("The files named %r are only %d of their %d shards.", f"{stem}-*", count, total)
 
 
 def _without_exports(files: list[str], pattern: str) -> list[str]:

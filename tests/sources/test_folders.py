@@ -228,3 +228,12 @@ def test_an_export_inside_its_source_is_not_read_back_unless_it_is_asked_for(wri
     assert list(sc.sources.jsonl("set/shuffled")) == [1, 2]
     assert "export's shards are left out" in caplog.text
     assert list(sc.sources.jsonl([pattern, "set/shuffled"])) == [1, 2, 1, 2]
+
+
+@pytest.mark.parametrize("name", ["a.txt-0000{}-of-00003", "a-0000{0}-of-00003-f{0}.txt"])
+def test_a_missing_shard_is_told(write, caplog, name):
+    shards = [write(f"set/{name.format(n)}", b"x") for n in range(3)]
+    assert (len(list(text_lines("set"))), len(list(text_lines(shards[1]))), caplog.messages) == (3, 1, [])
+    shards[1].unlink()
+    assert len(list(text_lines("set"))) == 2
+    assert "only 2 of their 3 shards" in caplog.text
