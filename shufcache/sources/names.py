@@ -37,5 +37,14 @@ def format_of(path: str) -> str | None:
     return _meaning(os.path.splitext(_SHARD.sub("", path))[0], _FORMATS)
 
 
+def unpacked(path: str) -> str:
+    """The name that unpacking gives to a file whose name ends in a compression's suffix. Any other stays as it is."""
+    stem, suffix = os.path.splitext(path)
+    suffix = suffix[1:].lower()
+    if not any(suffix in suffixes for suffixes in _COMPRESSIONS.values()):
+        return path
+    return f"{stem}.tar" if suffix in _FORMATS["tar"] else stem
+
+
 def is_image_name(path: str) -> bool:
     return path.lower().endswith(IMAGE_EXTENSIONS)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import PurePath
 
 from shufcache.globs import StrPath, distinct, files_under, holds_cache, matched, pattern_texts
-from shufcache.sources.names import EXPORTED, format_of
+from shufcache.sources.names import EXPORTED, format_of, unpacked
 
 log = logging.getLogger("shufcache")
 
@@ -34,7 +34,20 @@ def find(patterns: Patterns, format: str | None = None) -> list[str]:
             )
     found = distinct(found)
     _tell_of_missing_shards(found)
+    _tell_of_copies(found)
     return found
+
+
+def _tell_of_copies(paths: list[str]) -> None:
+    """Only told, since the names alone do not prove that the records are the same."""
+    firsts: dict[str, str] = {}
+    pairs = [(first, path) for path in paths if (first := firsts.setdefault(unpacked(path), path)) != path]
+    if pairs:
+        log.warning(
+            "Files named like a compressed copy of another: %d, such as %r and %r. Both are read, so their records may "
+            "come twice. Choose one kind with a glob.",
+            *(len(pairs), *pairs[0]),
+        )
 
 
 def _tell_of_missing_shards(paths: list[str]) -> None:

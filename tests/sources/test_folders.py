@@ -1,6 +1,8 @@
 """Which files a pattern means, and the sources that have a record for each."""
 
 import glob
+import gzip
+import lzma
 import os
 import tempfile
 from functools import partial
@@ -9,7 +11,7 @@ import pytest
 
 import shufcache as sc
 from shufcache.sources import files, image_folder, text_lines
-from shufcache.sources.names import format_of
+from shufcache.sources.names import format_of, unpacked
 
 
 @pytest.fixture(autouse=True)
@@ -228,6 +230,29 @@ def test_an_export_inside_its_source_is_not_read_back_unless_it_is_asked_for(wri
     assert list(sc.sources.jsonl("set/shuffled")) == [1, 2]
     assert "export's shards are left out" in caplog.text
     assert list(sc.sources.jsonl([pattern, "set/shuffled"])) == [1, 2, 1, 2]
+
+
+@pytest.mark.parametrize("pattern", ["set", "set/*"])
+@pytest.mark.parametrize(("plain", "packed"), [("a.txt", "a.txt.gz"), ("a.TXT", "a.TXT.GZ"), ("a.txt.xz", "a.txt.gz")])
+def test_a_file_beside_its_compressed_copy_is_told(write, caplog, pattern, plain, packed):
+    write(f"set/{packed}", gzip.compress(b"x"))
+    write("set/b.txt", b"y")
+    assert (list(text_lines(pattern)), caplog.messages) == (["x", "y"], [])
+    write(f"set/{plain}", lzma.compress(b"x") if plain.endswith("xz") else b"x")
+    assert list(text_lines(pattern)) == ["x", "x", "y"]
+    [message] = caplog.messages
+    assert f"{plain}'" in message
+    assert f"{packed}'" in message
+
+
+def test_an_archive_has_one_unpacked_name():
+    assert {unpacked(name) for name in ("a.tar", "a.tgz", "a.tar.zst", "a.TXZ")} == {"a.tar"}
+
+
+def test_shards_that_differ_only_in_their_numbers_are_no_copies(write, caplog):
+    for name in ("a.txt.gz-0", "a.txt.gz-1", "a.txt.gz.2", "b.0.txt.gz", "b.1.txt.gz"):
+        write(f"set/{name}", gzip.compress(b"x"))
+    assert (len(list(text_lines("set"))), caplog.messages) == (5, [])
 
 
 @pytest.mark.parametrize("name", ["a.txt-0000{}-of-00003", "a-0000{0}-of-00003-f{0}.txt"])
