@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 import sys
+import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass
 from functools import reduce
@@ -179,7 +180,15 @@ class Progress:
         counted = check.integer("epoch", counted, most=None)
         if self.loaded:
             self._lead = max(0, self.loaded["epoch"] - counted)
-        self.set_epoch(counted + self._lead)
+        epoch, place = counted + self._lead, self._latest[1] if self._latest else Place()
+        if place.offset and place.left_early and epoch != place.epoch:
+            warnings.warn(
+                f"Epoch {place.epoch} was resumed with another batch size or number of ranks, and then left with "
+                f"{(place.total or 0) - place.taken} of its {place.total} remaining batches unread. A trainer that "
+                "counts steps itself, as Lightning's does, ends such an epoch early: change the sizes between epochs.",
+                stacklevel=3,
+            )
+        self.set_epoch(epoch)
 
     def saved(self, rank: Rank) -> dict[str, Any]:
         if self.loaded:

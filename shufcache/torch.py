@@ -346,7 +346,8 @@ class _Records(_Following, base.IterableDataset[Any]):
 
     def __init__(self, progress: Progress) -> None:
         self.progress = progress
-        self._epoch = torch.tensor(progress.upcoming).share_memory_()  # type: ignore[no-untyped-call]
+        # Workers learn of the epoch through these, and of each other.
+        self._epoch, self._begun = torch.tensor([progress.upcoming, 0]).share_memory_()  # type: ignore[no-untyped-call]
 
     def set_epoch(self, epoch: int) -> None:
         super().set_epoch(epoch)
@@ -355,4 +356,9 @@ class _Records(_Following, base.IterableDataset[Any]):
     def __iter__(self) -> Iterator[Any]:
         plan, worker = self.progress.plan, base.get_worker_info()
         run, (turn, turns) = plan.batch_size or 1, (worker.id, worker.num_workers) if worker else (0, 1)
-        return strided(plan.data._op, plan.epoch(int(self._epoch)), turn * run, turns * run, run)
+        if not turn:
+            if self._begun:  # a worker has read its own copy of the sources, which left no mark on this one
+                plan.claim_sources()
+            if worker:
+                self._begun.fill_(1)
+        yield from strided(plan.data._op, plan.epoch(int(self._epoch)), turn * run, turns * run, run)

@@ -217,6 +217,19 @@ def test_what_cannot_work_is_refused_by_name(data, options, error, words):
         DataLoader(data, **options)
 
 
+@pytest.mark.parametrize(
+    ("size", "steps", "warned"), [(10, 1, "3 of its 4 remaining"), (10, 4, None), (10, None, None), (5, 1, None)]
+)
+def test_a_framework_that_leaves_a_resized_pass_early_is_warned(data, recwarn, size, steps, warned):
+    first, second = DataLoader(data, 5), DataLoader(data, size)
+    list(islice(first, 2))
+    second.load_state_dict(saved(first))
+    list(islice(second, steps))
+    second.sampler.set_epoch(1)
+    assert [warned in str(each.message) for each in recwarn] == ([True] if warned else [])
+    assert ys(second) == cut(order(1), size)
+
+
 def test_other_data_and_late_changes_are_refused(data):
     with pytest.raises(TypeError, match=r"not list.*from_sequence"):
         DataLoader([1, 2], 2)
@@ -335,15 +348,25 @@ def test_one_worker_reads_a_stream_so_a_source_that_splits_itself_loses_nothing(
     assert [batch.tolist() for batch in loader] == cut(list(range(10)), 4)
 
 
+@pytest.mark.parametrize("prepared", [False, True])
 @pytest.mark.parametrize(("workers", "persistent"), [(0, False), (1, False), (1, True)])
-def test_a_second_pass_over_an_open_file_is_refused_and_not_empty(tmp_path, workers, persistent):
+def test_a_second_pass_over_an_open_file_is_refused_and_not_empty(tmp_path, workers, persistent, prepared):
     (tmp_path / "lines").write_text("a\nb\nc\n")
     with (tmp_path / "lines").open() as file:
         options = {"multiprocessing_context": "fork", "persistent_workers": persistent} if workers else {}
         loader = DataLoader(sc.from_iterable(file).map(str.strip), 2, num_workers=workers, **options)
+        if prepared:
+            loader = require("accelerate.data_loader").prepare_data_loader(loader)
         assert list(loader) == [["a", "b"], ["c"]]
         with pytest.raises(ValueError, match="can be read only once"):
             list(loader)
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_prepared_loader_reads_a_cache_of_a_one_shot_source_again(data, workers):
+    prepare = require("accelerate.data_loader").prepare_data_loader
+    loader = prepare(DataLoader(data.repeat(), 10, num_workers=workers))
+    assert ys(islice(loader, 5)) == ys(islice(loader, 5)) == cut(order(0), 10)
 
 
 def test_shuffle_on_a_stream_is_refused_with_cures_that_suit_a_loader(data):

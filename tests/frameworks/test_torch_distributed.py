@@ -89,6 +89,7 @@ def test_lightning_resumes_a_run_that_is_counted_in_steps(lightning):
 def test_the_limits_of_the_trainer_are_as_the_docs_state(lightning):
     for rank, found in lightning:
         assert found["larger"]["seen"] == {"1": padded(1, rank)[12:30], "2": padded(2, rank)}
+        assert any("1 of its 4 remaining batches" in text for text in found["larger"]["warnings"])
         assert found["unsized-11"]["seen"] == {"1": padded(1, rank)[16:], "2": padded(2, rank)}
 
 

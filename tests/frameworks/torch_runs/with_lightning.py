@@ -1,6 +1,7 @@
 """Fit, resume, validate and predict with Lightning's Trainer, and loop with its Fabric."""
 
 import sys
+import warnings
 from pathlib import Path
 
 import lightning
@@ -77,7 +78,9 @@ def main(folder):
         found[name] = fit(DataLoader(data, 4, num_workers=1), checkpoint=name)
     for name in ("step-11", "step-16"):
         found[f"by-steps-{name}"] = fit(DataLoader(data, 4), checkpoint=name, max_steps=24, max_epochs=-1)
-    found["larger"] = fit(DataLoader(data, 6), checkpoint="step-11")
+    with warnings.catch_warnings(record=True) as caught:
+        found["larger"] = fit(DataLoader(data, 6), checkpoint="step-11")
+    found["larger"]["warnings"] = [str(each.message) for each in caught]
 
     bare = saver("bare-step-{step}", every_n_train_steps=1), saver("bare-epoch-{epoch}")
     fit(DataLoader(data, 4), *bare, validate=False)
