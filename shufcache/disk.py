@@ -19,7 +19,8 @@ if sys.platform != "win32":
 
 NO_BYTES: NDArray[np.uint8] = np.empty(0, np.uint8)
 _HUGE_PAGE = 2 << 20
-ALIGNMENTS = (512, 4096)  # the block sizes of devices, to which reads past the page cache must keep
+# Reads past the page cache keep to these blocks. Many disks take 512 bytes too, but read a part of a block more slowly.
+BLOCK_BYTES = 4096
 
 
 class Appender:

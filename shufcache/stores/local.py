@@ -54,23 +54,23 @@ class Store(MappedStore):
 
     @property
     def can_warm(self) -> bool:
-        return not self._alignments
+        return not self._is_direct
 
     @cached_property
-    def _alignments(self) -> tuple[int, ...]:
-        """Those still to be tried for reads past the page cache, which only slows data that it cannot hold."""
-        return disk.ALIGNMENTS if self.size > 2 * memory_limit() else ()
+    def _is_direct(self) -> bool:
+        """Whether to read past the page cache, which only slows data that it cannot hold."""
+        return self.size > 2 * memory_limit()
 
     def read(self, reads: Reads, scratch: NDArray[np.uint8], stopped: Event) -> None:
-        alignments = () if reads.file.endswith(".index") else self._alignments
+        direct = self._is_direct and not reads.file.endswith(".index")
         try:
-            with closing(disk.open_for_ranges(self.folder / reads.file, direct=bool(alignments))) as file:
-                kernel.read(file.fileno(), alignments[0] if alignments else 1, *reads[1:], scratch)
+            with closing(disk.open_for_ranges(self.folder / reads.file, direct=direct)) as file:
+                kernel.read(file.fileno(), disk.BLOCK_BYTES if direct else 1, *reads[1:], scratch)
         except OSError as error:
             if error.errno in _CANNOT_OPEN:
                 kernel.scatter(self.maps[reads.file], 0, reads.moves, reads.targets)
-            elif alignments and error.errno == errno.EINVAL:
-                self._alignments = alignments[1:]  # the device's blocks are larger, or it takes no such reads at all
+            elif direct and error.errno == errno.EINVAL:
+                self._is_direct = False  # the device's blocks are larger, or it takes no such reads at all
                 self.read(reads, scratch, stopped)
             else:
                 raise OSError(error.errno, error.strerror, str(self.folder / reads.file)) from None

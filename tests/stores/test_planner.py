@@ -245,7 +245,7 @@ def test_switching_between_plans_and_maps_at_any_moment_loses_nothing(tmp_path, 
     assert 0 < sum(len(moves) for file, _, moves in reads if file.endswith("flat")) < 60_000
 
 
-@pytest.mark.parametrize("block", [512, 4096, None])
+@pytest.mark.parametrize("block", [512, 4096, 65536, None])
 def test_a_cache_far_larger_than_memory_is_read_past_the_page_cache_where_that_works(store, cold, monkeypatch, block):
     source, used, read = records(3000, "ragged"), set(), local.kernel.read
 
@@ -258,7 +258,7 @@ def test_a_cache_far_larger_than_memory_is_read_past_the_page_cache_where_that_w
     monkeypatch.setattr(local, "memory_limit", lambda: 1000)
     monkeypatch.setattr(local.kernel, "read", with_this_block)
     assert list(sc.load(store(source))) == list(sc.from_sequence(source).shuffle())
-    assert max(used) >= (block or 1) and (block or max(used) == 1)
+    assert max(used) == (4096 if block in (512, 4096) else 1)
 
 
 def test_an_error_of_the_disk_names_the_file_and_comes_after_what_was_read(tmp_path, cold, monkeypatch):

@@ -12,7 +12,7 @@ from shufcache.stores.base import BaseStore, Reads
 from shufcache.stores.planner.sizing import Sizing
 from shufcache.threads import Crew
 
-_ALIGNMENT_SLACK = 2 * max(disk.ALIGNMENTS)
+_ALIGNMENT_SLACK = 2 * disk.BLOCK_BYTES
 _SMALL_SCRATCH = 1 << 18
 _IDLE_SECONDS = 0.5  # after which a thread ends, since a process may have hundreds of passes that mostly wait
 

@@ -19,7 +19,7 @@ from shufcache.stores.base import BaseStore, Wanted
 # What waiting takes, in bytes. An operation such as map() keeps the positions that the store has looked ahead at.
 _BLOCK_BYTES, _POSITION_BYTES = 400, 8
 _RANK = np.dtype(np.uint32)
-_ALIGNED_FROM, _ALIGNMENT = 48 << 10, max(disk.ALIGNMENTS)  # the kernel reads such frames in place
+_ALIGNED_FROM, _ALIGNMENT = 48 << 10, disk.BLOCK_BYTES  # the kernel reads such frames in place
 _USUAL_BYTES, _USUAL_RATIO = 1 << 20, 8  # a frame past both, the latter times the mean, is overlong
 
 
