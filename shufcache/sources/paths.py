@@ -15,7 +15,7 @@ log = logging.getLogger("shufcache")
 Patterns = StrPath | Iterable[StrPath]
 
 _RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
-_SHARD_OF = re.compile(r"(.*)-\d+-of-(\d+)[^/\\]*")
+_SHARD_OF = re.compile(r"(.*)-\d+-of-(\d+).*")
 
 
 def find(patterns: Patterns, format: str | None = None) -> list[str]:
@@ -24,7 +24,9 @@ def find(patterns: Patterns, format: str | None = None) -> list[str]:
     others: list[str] = []
     for pattern in spelled_out(pattern_texts(patterns)):
         files, rest = in_folder(pattern, format) if os.path.isdir(pattern) else matched(pattern)
-        found += _without_exports(files, pattern)
+        if format:
+            _refuse_mixed_export(files, pattern)
+        found += files
         others += rest
     if others:
         folders = {folder for each in set(map(os.path.dirname, found)) for folder in PurePath(each, "_").parents}
@@ -33,8 +35,9 @@ def find(patterns: Patterns, format: str | None = None) -> list[str]:
                 "Left out, as folders or as not named like the format: %d, such as %r.", len(left_out), min(left_out)
             )
     found = distinct(found)
-    _tell_of_missing_shards(found)
-    _tell_of_copies(found)
+    if format:
+        _tell_of_missing_shards(found)
+        _tell_of_copies(found)
     return found
 
 
@@ -52,21 +55,21 @@ def _tell_of_copies(paths: list[str]) -> None:
 
 def _tell_of_missing_shards(paths: list[str]) -> None:
     """Only told, since a few shards may be all that is wanted. One alone surely is."""
-    named = (_SHARD_OF.fullmatch(path) for path in paths if "-of-" in path)
+    named = (_SHARD_OF.fullmatch(os.path.basename(path)) for path in paths if "-of-" in path)
     for (stem, total), count in Counter((match[1], int(match[2])) for match in named if match).items():
-        if count < total and len(paths) > 1:
-            log.warning("The files named %r are only %d of their %d shards.", f"{stem}-*", count, total)
+        if total and count % total and len(paths) > 1:  # several folders may each hold a set of that name
+            log.warning("The files named %r are only %d of their %d shards.", f"{stem}-*", count % total, total)
 
 
-def _without_exports(files: list[str], pattern: str) -> list[str]:
-    """An export that lies among other files was most likely made from them, and would give each record again."""
-    others = [path for path in files if not EXPORTED.fullmatch(os.path.basename(path))]
-    if 0 < len(others) < len(files):
-        log.warning(
-            "In %r, an export's shards are left out, such as %r. To read them too, give them a pattern of their own.",
-            *(pattern, min(set(files).difference(others))),
+def _refuse_mixed_export(files: list[str], pattern: str) -> None:
+    """An export among other files may have been made from them. To read both, or to leave either out, is a guess."""
+    examples = {bool(EXPORTED.fullmatch(unpacked(os.path.basename(path)))): path for path in files}
+    if len(examples) > 1:
+        raise ValueError(
+            f"{pattern!r} holds both an export, such as {examples[True]!r}, and other files, such as "
+            f"{examples[False]!r}. If it was made from them, each record would come twice. Move the export, or choose "
+            "with a glob. To read both, give each a pattern of its own."
         )
-    return others or files
 
 
 def spelled_out(patterns: Iterable[str]) -> Iterator[str]:

@@ -6,6 +6,7 @@ import lzma
 import os
 import tempfile
 from functools import partial
+from pathlib import Path
 
 import pytest
 
@@ -223,13 +224,22 @@ def test_circles_of_links_repeat_nothing_in_list_files_or_depends_on(write):
 
 
 @pytest.mark.parametrize("pattern", ["set", "set/**/*.jsonl"])
-def test_an_export_inside_its_source_is_not_read_back_unless_it_is_asked_for(write, caplog, pattern):
+def test_an_export_among_other_files_is_refused_unless_each_is_asked_for(write, pattern):
     write("set/a.jsonl", b"1\n2\n")
-    for _ in range(2):
-        sc.export(sc.sources.jsonl(pattern), "set/shuffled", format="jsonl", shards=2)
+    sc.export(sc.sources.jsonl(pattern), "set/shuffled", format="jsonl", shards=2)
+    with pytest.raises(ValueError, match=r"both an export.*shufcache-0000.*a\.jsonl.*pattern of its own"):
+        sc.sources.jsonl(pattern)
     assert list(sc.sources.jsonl("set/shuffled")) == [1, 2]
-    assert "export's shards are left out" in caplog.text
-    assert list(sc.sources.jsonl([pattern, "set/shuffled"])) == [1, 2, 1, 2]
+    assert list(sc.sources.jsonl(["set/*.jsonl", "set/shuffled"])) == [1, 2, 1, 2]
+
+
+def test_an_export_is_read_whole_with_a_shard_compressed_and_notes_beside_it(write):
+    first = Path(sc.export(range(8), "set", format="jsonl", shards=4)[0])
+    write(f"set/{first.name}.gz", gzip.compress(first.read_bytes()))
+    first.unlink()
+    write("set/README.md", b"notes")
+    assert list(sc.sources.jsonl("set")) == list(range(8))
+    assert len(files("set")) == 5
 
 
 @pytest.mark.parametrize("pattern", ["set", "set/*"])
@@ -262,3 +272,10 @@ def test_a_missing_shard_is_told(write, caplog, name):
     shards[1].unlink()
     assert len(list(text_lines("set"))) == 2
     assert "only 2 of their 3 shards" in caplog.text
+
+
+def test_whole_sets_of_shards_in_several_folders_and_whole_files_are_not_told(write, caplog):
+    for folder, shard in [("a", 0), ("b", 1), ("c", 0), ("c", 1)]:
+        write(f"set/{folder}/t-0000{shard}-of-00002.txt", b"x")
+    write("set/portrait-2-of-1999.png")
+    assert (len(list(text_lines("set/*/*.txt"))), len(files("set")), caplog.messages) == (4, 5, [])
