@@ -105,11 +105,10 @@ class Plan:
             return self.share(rank)
         return self.share(rank).batch(self.batch_size, drop_remainder=self.drop_last, collate=self.collate)
 
-    def claim_sources(self) -> None:
-        """Once workers have their copies: what can be read only once must not be handed to later ones."""
-        for each in self.data._lineage():
-            if not each._inputs and isinstance(each._op, FromIterable):
-                each._op.claim()
+    @property
+    def one_shot_sources(self) -> list[FromIterable]:
+        roots = (each._op for each in self.data._lineage() if not each._inputs)
+        return [op for op in roots if isinstance(op, FromIterable) and isinstance(op.source, Iterator)]
 
     def elements(self, job: Job, start: int, stride: int = 1) -> Generator[Any, None, None]:
         op = state.resumed_op(self.pipeline(job.rank), Place(offset=job.offset))
@@ -181,10 +180,10 @@ class Progress:
         if self.loaded:
             self._lead = max(0, self.loaded["epoch"] - counted)
         epoch, place = counted + self._lead, self._latest[1] if self._latest else Place()
-        if place.offset and place.left_early and epoch != place.epoch:
+        if place.offset and isinstance(place.total, int) and place.left_early and epoch != place.epoch:
             warnings.warn(
                 f"Epoch {place.epoch} was resumed with another batch size or number of ranks, and then left with "
-                f"{(place.total or 0) - place.taken} of its {place.total} remaining batches unread. A trainer that "
+                f"{place.total - place.taken} of its {place.total} remaining batches unread. A trainer that "
                 "counts steps itself, as Lightning's does, ends such an epoch early: change the sizes between epochs.",
                 stacklevel=3,
             )

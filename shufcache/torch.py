@@ -6,6 +6,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping, MutableMappi
 from functools import lru_cache
 from itertools import islice, repeat
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -26,6 +27,7 @@ __all__ = ["DataLoader"]
 # A tensor leaves a worker in shared memory of its own. Below this size, an array in the pipe takes half the time.
 _SHARED_BYTES = 1 << 17
 _READY = frozenset(map(np.dtype, "?bBhilefd"))  # the usual dtypes, which torch takes as they are
+_BEGUN_IN_WORKERS: WeakKeyDictionary[object, Any] = WeakKeyDictionary()  # for each one-shot source, a shared 0 or 1
 _WORKER_OPTIONS = (
     *("num_workers", "pin_memory", "pin_memory_device", "timeout", "worker_init_fn"),
     *("multiprocessing_context", "generator", "prefetch_factor", "persistent_workers"),
@@ -144,7 +146,8 @@ class DataLoader(base.DataLoader[Any]):
         inner.sampler.job = job
         elements = iter(inner)
         if inner.num_workers:
-            plan.claim_sources()
+            for source in plan.one_shot_sources:  # the workers have their copies, and later ones must get none
+                source.claim()
         for element in elements:
             if element is End:
                 return
@@ -341,13 +344,18 @@ class _Elements(_Following, base.Dataset[Any]):
         return found if plan.collate is None else plan.collate(found)
 
 
+def _shared(number: int) -> Any:
+    """A number that workers and their parent all see."""
+    return torch.tensor(number).share_memory_()  # type: ignore[no-untyped-call]
+
+
 class _Records(_Following, base.IterableDataset[Any]):
     """A Stream's loader's `dataset`: every element, before sharding."""
 
     def __init__(self, progress: Progress) -> None:
         self.progress = progress
-        # Workers learn of the epoch through these, and of each other.
-        self._epoch, self._begun = torch.tensor([progress.upcoming, 0]).share_memory_()  # type: ignore[no-untyped-call]
+        self._epoch = _shared(progress.upcoming)
+        self._begun = [_BEGUN_IN_WORKERS.setdefault(source, _shared(0)) for source in progress.plan.one_shot_sources]
 
     def set_epoch(self, epoch: int) -> None:
         super().set_epoch(epoch)
@@ -356,9 +364,9 @@ class _Records(_Following, base.IterableDataset[Any]):
     def __iter__(self) -> Iterator[Any]:
         plan, worker = self.progress.plan, base.get_worker_info()
         run, (turn, turns) = plan.batch_size or 1, (worker.id, worker.num_workers) if worker else (0, 1)
-        if not turn:
-            if self._begun:  # a worker has read its own copy of the sources, which left no mark on this one
-                plan.claim_sources()
+        for source, begun in zip(plan.one_shot_sources, self._begun, strict=True):
+            if begun:  # a worker has read its own copy of the source, which left no mark on this one
+                source.claim()
             if worker:
-                self._begun.fill_(1)
+                begun.fill_(1)
         yield from strided(plan.data._op, plan.epoch(int(self._epoch)), turn * run, turns * run, run)

@@ -103,8 +103,7 @@ class FromIterable(Op):
 
     def claim(self) -> None:
         """For a pass in another process. Its copy of a one-shot iterator may share an open file with this one."""
-        if isinstance(self.source, Iterator):
-            _begun.claim(self.source)
+        _begun.claim(self.source)
 
     def elements(self, when: When) -> Iterator[Any]:
         iterable = self.source if can_iterate(self.source) else self.source()

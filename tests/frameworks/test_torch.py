@@ -230,6 +230,15 @@ def test_a_framework_that_leaves_a_resized_pass_early_is_warned(data, recwarn, s
     assert ys(second) == cut(order(1), size)
 
 
+def test_leaving_a_resized_endless_pass_is_no_cause_for_a_warning(data, recwarn):
+    first, second = DataLoader(data.repeat(), 5), DataLoader(data.repeat(), 10)
+    list(islice(first, 2))
+    second.load_state_dict(saved(first))
+    assert ys(islice(second, 1)) == [order(0)[10:20]]
+    second.sampler.set_epoch(1)
+    assert not recwarn
+
+
 def test_other_data_and_late_changes_are_refused(data):
     with pytest.raises(TypeError, match=r"not list.*from_sequence"):
         DataLoader([1, 2], 2)
@@ -360,6 +369,17 @@ def test_a_second_pass_over_an_open_file_is_refused_and_not_empty(tmp_path, work
         assert list(loader) == [["a", "b"], ["c"]]
         with pytest.raises(ValueError, match="can be read only once"):
             list(loader)
+
+
+def test_a_second_prepared_loader_over_an_open_file_is_refused_too(tmp_path):
+    prepare = require("accelerate.data_loader").prepare_data_loader
+    (tmp_path / "lines").write_text("a\nb\nc\n")
+    with (tmp_path / "lines").open() as file:
+        lines = sc.from_iterable(file).map(str.strip)
+        first, second = (prepare(DataLoader(lines, 3, num_workers=1, multiprocessing_context="fork")) for _ in range(2))
+        assert list(first) == [["a", "b", "c"]]
+        with pytest.raises(ValueError, match="can be read only once"):
+            list(second)
 
 
 @pytest.mark.parametrize("workers", [1, 2])
