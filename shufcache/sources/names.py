@@ -22,9 +22,13 @@ EXPORTED = re.compile(r"shufcache-\d{5}-of-\d{5}\.(tfrecord|idx|tar|jsonl)")
 _SHARD = re.compile(r"[-._]\d+(-of-\d+)?$")  # as in train.tfrecord-00003-of-00016
 
 
-def _meaning(name: str, table: dict[str, tuple[str, ...]]) -> str | None:
-    suffix = os.path.splitext(_SHARD.sub("", name))[1][1:].lower()
+def _by_last_suffix(name: str, table: dict[str, tuple[str, ...]]) -> str | None:
+    suffix = os.path.splitext(name)[1][1:].lower()
     return next((meaning for meaning, suffixes in table.items() if suffix in suffixes), None)
+
+
+def _meaning(name: str, table: dict[str, tuple[str, ...]]) -> str | None:
+    return _by_last_suffix(_SHARD.sub("", name), table)
 
 
 def compression_of(path: str) -> str | None:
@@ -39,11 +43,10 @@ def format_of(path: str) -> str | None:
 
 def unpacked(path: str) -> str:
     """The name that unpacking gives to a file whose name ends in a compression's suffix. Any other stays as it is."""
-    stem, suffix = os.path.splitext(path)
-    suffix = suffix[1:].lower()
-    if not any(suffix in suffixes for suffixes in _COMPRESSIONS.values()):
+    if not _by_last_suffix(path, _COMPRESSIONS):
         return path
-    return f"{stem}.tar" if suffix in _FORMATS["tar"] else stem
+    stem = os.path.splitext(path)[0]
+    return f"{stem}.tar" if _by_last_suffix(path, _FORMATS) == "tar" else stem
 
 
 def is_image_name(path: str) -> bool:

@@ -19,7 +19,7 @@ from shufcache.stores.base import BaseStore, Wanted
 # What waiting takes, in bytes. An operation such as map() keeps the positions that the store has looked ahead at.
 _BLOCK_BYTES, _POSITION_BYTES = 400, 8
 _RANK = np.dtype(np.uint32)
-_ALIGNED_FROM, _ALIGNMENT = 48 << 10, disk.BLOCK_BYTES  # the kernel reads such frames in place
+_ALIGNED_FROM = 48 << 10  # the kernel reads such frames in place
 _USUAL_BYTES, _USUAL_RATIO = 1 << 20, 8  # a frame past both, the latter times the mean, is overlong
 
 
@@ -33,7 +33,7 @@ class Places(NamedTuple):
 
 def rooms(sizes: Ints) -> Ints:
     """What frames take in their target. A large one has some play, so that it can lie as aligned as in its file."""
-    return np.where(sizes < _ALIGNED_FROM, sizes, sizes + _ALIGNMENT)
+    return np.where(sizes < _ALIGNED_FROM, sizes, sizes + disk.BLOCK_BYTES)
 
 
 def placed(offsets: Ints, sizes: Ints, start: int = 0) -> tuple[Ints, int]:
@@ -42,7 +42,7 @@ def placed(offsets: Ints, sizes: Ints, start: int = 0) -> tuple[Ints, int]:
         return np.cumsum(sizes) - sizes + start, start + int(sizes.sum())
     taken = rooms(sizes)
     starts = np.cumsum(taken) - taken + start
-    return starts + (offsets - starts) % _ALIGNMENT * (taken > sizes), start + int(taken.sum())
+    return starts + (offsets - starts) % disk.BLOCK_BYTES * (taken > sizes), start + int(taken.sum())
 
 
 class Geometry:
