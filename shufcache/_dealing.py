@@ -20,7 +20,7 @@ from shufcache.pipeline import epochs, state
 from shufcache.pipeline.epochs import Clock, Place
 from shufcache.pipeline.iterator import warn_if_out_of_step
 from shufcache.pipeline.ops import Block, Blocks, Indexed, Length, Running, When
-from shufcache.pipeline.roots import FromIterable
+from shufcache.pipeline.roots import FromIterable, Mark
 from shufcache.pipeline.shuffling import BufferShuffle, Shuffle
 from shufcache.pipeline.stream import Dataset, Stream
 
@@ -86,11 +86,12 @@ class Plan:
         self.data._clocks = (Clock(0 if own.fixed else own.upcoming, own.indexed),)
         steps = (each._step for each in self.data._lineage())
         self.own_shards = max((step.arguments["num_shards"] for step in steps if step.name == "shard"), default=0)
+        self._marks: list[Mark] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         file = io.BytesIO()
-        _Pickler(file).dump(vars(self))
-        return _unpickled, (file.getvalue(),)
+        _Pickler(file).dump({**vars(self), "_marks": []})
+        return _unpickled, (file.getvalue(), self._marks)  # only the outer pickler can send shared memory
 
     def epoch(self, counted: int) -> int:
         return counted if self.fixed_epoch is None else self.fixed_epoch
@@ -109,6 +110,10 @@ class Plan:
     def one_shot_sources(self) -> list[FromIterable]:
         roots = (each._op for each in self.data._lineage() if not each._inputs)
         return [op for op in roots if isinstance(op, FromIterable) and isinstance(op.source, Iterator)]
+
+    def share_marks(self, marks: list[Mark]) -> None:
+        """Take shared memory for each one-shot source, so that a pass in any process is known to all the others."""
+        self._marks = [source.share(mark) for source, mark in zip(self.one_shot_sources, marks, strict=True)]
 
     def elements(self, job: Job, start: int, stride: int = 1) -> Generator[Any, None, None]:
         op = state.resumed_op(self.pipeline(job.rank), Place(offset=job.offset))
@@ -149,9 +154,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
-def _unpickled(fields: bytes) -> Plan:
+def _unpickled(fields: bytes, marks: list[Mark]) -> Plan:
     plan = object.__new__(Plan)
     vars(plan).update(pickle.loads(fields))
+    plan.share_marks(marks)
     return plan
 
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Generator, Iterator, Mapping, MutableMappi
 from functools import lru_cache
 from itertools import islice, repeat
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -27,7 +26,6 @@ __all__ = ["DataLoader"]
 # A tensor leaves a worker in shared memory of its own. Below this size, an array in the pipe takes half the time.
 _SHARED_BYTES = 1 << 17
 _READY = frozenset(map(np.dtype, "?bBhilefd"))  # the usual dtypes, which torch takes as they are
-_BEGUN_IN_WORKERS: WeakKeyDictionary[object, Any] = WeakKeyDictionary()  # for each one-shot source, a shared 0 or 1
 _WORKER_OPTIONS = (
     *("num_workers", "pin_memory", "pin_memory_device", "timeout", "worker_init_fn"),
     *("multiprocessing_context", "generator", "prefetch_factor", "persistent_workers"),
@@ -96,6 +94,7 @@ class DataLoader(base.DataLoader[Any]):
         self.data = ordered(data, shuffle)
         self.remainder = check.choice("remainder", remainder, ("keep", "drop", "pad"))
         plan = Plan(self.data, batch_size, check.flag("drop_last", drop_last), collate_fn, remainder)
+        plan.share_marks([_shared(0) for _ in plan.one_shot_sources])
         self._progress = progress = Progress(plan)
         self._persistent: base.DataLoader[Any] | None = None
 
@@ -144,11 +143,7 @@ class DataLoader(base.DataLoader[Any]):
             inner = base.DataLoader(worker, None, sampler=Tickets(), collate_fn=finish, **options)
             self._persistent = inner if self.persistent_workers else None
         inner.sampler.job = job
-        elements = iter(inner)
-        if inner.num_workers:
-            for source in plan.one_shot_sources:  # the workers have their copies, and later ones must get none
-                source.claim()
-        for element in elements:
+        for element in inner:
             if element is End:
                 return
             yield _tensors(element) if plan.collate is None else element
@@ -346,7 +341,7 @@ class _Elements(_Following, base.Dataset[Any]):
 
 def _shared(number: int) -> Any:
     """A number that workers and their parent all see."""
-    return torch.tensor(number).share_memory_()  # type: ignore[no-untyped-call]
+    return torch.tensor([number]).share_memory_()  # type: ignore[no-untyped-call]
 
 
 class _Records(_Following, base.IterableDataset[Any]):
@@ -355,7 +350,6 @@ class _Records(_Following, base.IterableDataset[Any]):
     def __init__(self, progress: Progress) -> None:
         self.progress = progress
         self._epoch = _shared(progress.upcoming)
-        self._begun = [_BEGUN_IN_WORKERS.setdefault(source, _shared(0)) for source in progress.plan.one_shot_sources]
 
     def set_epoch(self, epoch: int) -> None:
         super().set_epoch(epoch)
@@ -364,9 +358,4 @@ class _Records(_Following, base.IterableDataset[Any]):
     def __iter__(self) -> Iterator[Any]:
         plan, worker = self.progress.plan, base.get_worker_info()
         run, (turn, turns) = plan.batch_size or 1, (worker.id, worker.num_workers) if worker else (0, 1)
-        for source, begun in zip(plan.one_shot_sources, self._begun, strict=True):
-            if begun:  # a worker has read its own copy of the source, which left no mark on this one
-                source.claim()
-            if worker:
-                begun.fill_(1)
         yield from strided(plan.data._op, plan.epoch(int(self._epoch)), turn * run, turns * run, run)

@@ -3,6 +3,7 @@
 import math
 import os
 import sys
+import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import suppress
@@ -11,7 +12,6 @@ from functools import cached_property
 from inspect import isgenerator
 from operator import length_hint
 from typing import Any
-from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -19,6 +19,8 @@ from shufcache import kinds
 from shufcache.pipeline import tfdata
 from shufcache.pipeline.base import Pipeline
 from shufcache.pipeline.ops import Blocks, Indexed, Length, Op, When, blame
+
+Mark = Any  # one number, at [0], which is 1 once a pass has begun: a list, or an array in shared memory
 
 _TABLES = {
     ("pandas", "DataFrame"): 'to_dict("records")',
@@ -61,24 +63,41 @@ class _Begun:
     """The one-shot iterators that a pass has read from. A second pass would silently get only the rest."""
 
     def __init__(self) -> None:
-        self._weak: WeakValueDictionary[int, object] = WeakValueDictionary()
+        self._marks: dict[int, Mark] = {}
         self._strong: dict[int, object] = {}  # built-in iterators take no weak reference
 
+    def _mark(self, iterator: object) -> Mark:
+        if (key := id(iterator)) not in self._marks:
+            self.forget_unused()
+            try:
+                weakref.finalize(iterator, self._marks.pop, key, None)
+            except TypeError:
+                self._strong[key] = iterator
+        return self._marks.setdefault(key, [0])
+
     def claim(self, iterator: object) -> None:
-        if id(iterator) in self._weak or id(iterator) in self._strong:
+        mark = self._mark(iterator)
+        if mark[0]:
             raise ValueError(
                 f"This {type(iterator).__name__} can be read only once, and an earlier pass or adapt() began to "
                 "read it. Pass a new one, or better a function that makes one."
             )
-        self.forget_unused()
-        try:
-            self._weak[id(iterator)] = iterator
-        except TypeError:
-            self._strong[id(iterator)] = iterator
+        mark[0] = 1
+
+    def share(self, iterator: object, shared: Mark) -> Mark:
+        """Move the iterator's mark to `shared`, unless it is in shared memory already, and return it."""
+        mark = self._mark(iterator)
+        if not isinstance(mark, list):
+            return mark
+        if mark[0]:
+            shared[0] = 1
+        self._marks[id(iterator)] = shared
+        return shared
 
     def forget_unused(self) -> None:
         for key in list(self._strong):
             if sys.getrefcount(self._strong.get(key)) <= 2:  # this dict's reference, and the call's
+                self._marks.pop(key, None)
                 self._strong.pop(key, None)
 
 
@@ -101,9 +120,9 @@ class FromIterable(Op):
             return len(self.source) if isinstance(self.source, Sized) else length_hint(self.source) or None
         return None
 
-    def claim(self) -> None:
-        """For a pass in another process. Its copy of a one-shot iterator may share an open file with this one."""
-        _begun.claim(self.source)
+    def share(self, mark: Mark) -> Mark:
+        """For passes in other processes. Their copies of a one-shot iterator may share an open file with this one."""
+        return _begun.share(self.source, mark)
 
     def elements(self, when: When) -> Iterator[Any]:
         iterable = self.source if can_iterate(self.source) else self.source()

@@ -371,15 +371,45 @@ def test_a_second_pass_over_an_open_file_is_refused_and_not_empty(tmp_path, work
             list(loader)
 
 
-def test_a_second_prepared_loader_over_an_open_file_is_refused_too(tmp_path):
-    prepare = require("accelerate.data_loader").prepare_data_loader
+def _in_a_worker(data, prepared, context="fork"):
+    loader = DataLoader(data, 3, num_workers=1, multiprocessing_context=context)
+    return require("accelerate.data_loader").prepare_data_loader(loader) if prepared else loader
+
+
+@pytest.mark.parametrize("prepared", [False, True])
+@pytest.mark.parametrize(
+    "read",
+    [
+        pytest.param(list, id="a loop"),
+        pytest.param(lambda data: data.cache().adapt(), id="adapt"),
+        pytest.param(lambda data: list(DataLoader(data, 3)), id="a loader"),
+        pytest.param(lambda data: list(_in_a_worker(data, False)), id="a worker"),
+        pytest.param(lambda data: list(_in_a_worker(data, True)), id="a prepared worker"),
+    ],
+)
+def test_a_file_that_a_worker_has_read_is_refused_by_every_later_reader(tmp_path, prepared, read):
     (tmp_path / "lines").write_text("a\nb\nc\n")
     with (tmp_path / "lines").open() as file:
-        lines = sc.from_iterable(file).map(str.strip)
-        first, second = (prepare(DataLoader(lines, 3, num_workers=1, multiprocessing_context="fork")) for _ in range(2))
-        assert list(first) == [["a", "b", "c"]]
+        assert list(_in_a_worker(sc.from_iterable(file).map(str.strip), prepared)) == [["a", "b", "c"]]
+        gc.collect()  # the mark must outlast the first Stream and its loader
         with pytest.raises(ValueError, match="can be read only once"):
-            list(second)
+            read(sc.from_iterable(file))
+
+
+@pytest.mark.parametrize("prepared", [False, True])
+def test_an_iterator_that_a_spawned_worker_has_read_is_refused(prepared):
+    letters = sc.from_iterable(iter("abc"))
+    assert list(_in_a_worker(letters, prepared, "spawn")) == [["a", "b", "c"]]
+    with pytest.raises(ValueError, match="can be read only once"):
+        list(letters)
+
+
+@pytest.mark.parametrize("context", ["fork", "spawn"])
+def test_a_worker_refuses_an_iterator_that_was_begun_before_its_loader_was_made(context):
+    letters = sc.from_iterable(iter("abc"))
+    assert next(iter(letters)) == "a"
+    with pytest.raises(ValueError, match="can be read only once"):
+        list(_in_a_worker(letters, False, context))
 
 
 @pytest.mark.parametrize("workers", [1, 2])
