@@ -8,7 +8,7 @@ from pathlib import Path
 
 from shufcache import disk
 from shufcache.folder import foreign_names, local_path, names_in
-from shufcache.sources.names import EXPORTED
+from shufcache.sources.names import EXPORTED, unpacked
 
 MAX_SHARDS = 99_999  # the names have five digits, and must sort in order
 _LOCK = ".shufcache-export.lock"
@@ -69,6 +69,11 @@ class Target:
         formats = {found[1].replace("idx", "tfrecord") for found in map(EXPORTED.fullmatch, names) if found}
         if others := formats - {self._format}:
             raise ValueError(f"{self} holds an export as {min(others)}. Give each format a folder of its own.")
+        if packed := [name for name in names if name != unpacked(name) and EXPORTED.fullmatch(unpacked(name))]:
+            raise ValueError(
+                f"{self} holds compressed shards of an export, such as {min(packed)!r}, which would be read with the "
+                "new ones. Move or remove them, or export to a new folder."
+            )
         foreign = [name for name in foreign_names(names) if name != _LOCK]
         if foreign and not formats and not any(map(_DRAFT.fullmatch, names)):
             raise ValueError(f"{self} holds other files, such as {foreign[0]!r}. Export to a new or empty folder.")

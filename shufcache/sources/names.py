@@ -42,11 +42,12 @@ def format_of(path: str) -> str | None:
 
 
 def unpacked(path: str) -> str:
-    """The name that unpacking gives to a file whose name ends in a compression's suffix. Any other stays as it is."""
-    if not _by_last_suffix(path, _COMPRESSIONS):
+    """The name without its compression's suffix, if it has one. A shard number after that stays."""
+    name = _SHARD.sub("", path)
+    if not _by_last_suffix(name, _COMPRESSIONS):
         return path
-    stem = os.path.splitext(path)[0]
-    return f"{stem}.tar" if _by_last_suffix(path, _FORMATS) == "tar" else stem
+    suffix = ".tar" if _by_last_suffix(name, _FORMATS) == "tar" else ""
+    return os.path.splitext(name)[0] + suffix + path[len(name) :]
 
 
 def is_image_name(path: str) -> bool:

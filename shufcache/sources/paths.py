@@ -3,19 +3,18 @@
 import logging
 import os
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import PurePath
 
 from shufcache.globs import StrPath, distinct, files_under, holds_cache, matched, pattern_texts
-from shufcache.sources.names import EXPORTED, format_of, unpacked
+from shufcache.sources import doubts
+from shufcache.sources.names import format_of
 
 log = logging.getLogger("shufcache")
 
 Patterns = StrPath | Iterable[StrPath]
 
 _RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
-_SHARD_OF = re.compile(r"(.*)-\d+-of-(\d+).*")
 
 
 def find(patterns: Patterns, format: str | None = None) -> list[str]:
@@ -25,7 +24,7 @@ def find(patterns: Patterns, format: str | None = None) -> list[str]:
     for pattern in spelled_out(pattern_texts(patterns)):
         files, rest = in_folder(pattern, format) if os.path.isdir(pattern) else matched(pattern)
         if format:
-            _refuse_mixed_export(files, pattern)
+            doubts.refuse_mixed_export(files, pattern)
         found += files
         others += rest
     if others:
@@ -36,40 +35,8 @@ def find(patterns: Patterns, format: str | None = None) -> list[str]:
             )
     found = distinct(found)
     if format:
-        _tell_of_missing_shards(found)
-        _tell_of_copies(found)
+        doubts.tell(found)
     return found
-
-
-def _tell_of_copies(paths: list[str]) -> None:
-    """Only told, since the names alone do not prove that the records are the same."""
-    firsts: dict[str, str] = {}
-    pairs = [(first, path) for path in paths if (first := firsts.setdefault(unpacked(path), path)) != path]
-    if pairs:
-        log.warning(
-            "Files named like a compressed copy of another: %d, such as %r and %r. Both are read, so their records may "
-            "come twice. Choose one kind with a glob.",
-            *(len(pairs), *pairs[0]),
-        )
-
-
-def _tell_of_missing_shards(paths: list[str]) -> None:
-    """Only told, since a few shards may be all that is wanted. One alone surely is."""
-    named = (_SHARD_OF.fullmatch(os.path.basename(path)) for path in paths if "-of-" in path)
-    for (stem, total), count in Counter((match[1], int(match[2])) for match in named if match).items():
-        if total and count % total and len(paths) > 1:  # several folders may each hold a set of that name
-            log.warning("The files named %r are only %d of their %d shards.", f"{stem}-*", count % total, total)
-
-
-def _refuse_mixed_export(files: list[str], pattern: str) -> None:
-    """An export among other files may have been made from them. To read both, or to leave either out, is a guess."""
-    examples = {bool(EXPORTED.fullmatch(unpacked(os.path.basename(path)))): path for path in files}
-    if len(examples) > 1:
-        raise ValueError(
-            f"{pattern!r} holds both an export, such as {examples[True]!r}, and other files, such as "
-            f"{examples[False]!r}. If it was made from them, each record would come twice. Move the export, or choose "
-            "with a glob. To read both, give each a pattern of its own."
-        )
 
 
 def spelled_out(patterns: Iterable[str]) -> Iterator[str]:

@@ -76,6 +76,16 @@ def test_a_new_export_replaces_all_of_the_old_and_keeps_files_put_beside_it(out,
     assert [(out / name).read_text() for name in ("README", "notes.idx")] == ["mine", "mine too"]
 
 
+@pytest.mark.parametrize("suffix", [".gz", ".ZST"])
+def test_a_folder_with_a_compressed_shard_is_refused_and_untouched(out, format, suffix):
+    first = sc.export(numbered(8), out, format=format, shards=4)[0]
+    first.with_name(first.name + suffix).write_bytes(b"packed")
+    before = snapshot(out)
+    with pytest.raises(ValueError, match=rf"compressed shards.*{first.name}{suffix}.*Move or remove"):
+        sc.export(numbered(8), out, format=format, shards=2)
+    assert snapshot(out) == before
+
+
 def test_an_export_can_be_made_from_the_one_that_it_replaces(out):
     sc.export(numbered(9), out, format="jsonl", shards=3)
     sc.export(sc.sources.jsonl(out), out, format="jsonl", shards=2)

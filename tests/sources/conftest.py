@@ -17,6 +17,11 @@ def write(tmp_path):
 
 
 @pytest.fixture
+def in_the_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
 def small_pieces(monkeypatch):
     """Small files then meet every boundary that large ones do."""
     monkeypatch.setattr(compression, "PIECE_BYTES", 7)

@@ -1,23 +1,17 @@
 """Which files a pattern means, and the sources that have a record for each."""
 
 import glob
-import gzip
-import lzma
 import os
 import tempfile
 from functools import partial
-from pathlib import Path
 
 import pytest
 
 import shufcache as sc
 from shufcache.sources import files, image_folder, text_lines
-from shufcache.sources.names import format_of, unpacked
+from shufcache.sources.names import format_of
 
-
-@pytest.fixture(autouse=True)
-def _in_the_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("in_the_folder")
 
 
 def paths(source):
@@ -221,61 +215,3 @@ def test_circles_of_links_repeat_nothing_in_list_files_or_depends_on(write):
     assert sc.cache([1], "cache", depends_on="set/**/*.txt").adapted
     write("set/sub/b.txt")
     assert not sc.cache([1], "cache", depends_on="set/**/*.txt").adapted
-
-
-@pytest.mark.parametrize("pattern", ["set", "set/**/*.jsonl"])
-def test_an_export_among_other_files_is_refused_unless_each_is_asked_for(write, pattern):
-    write("set/a.jsonl", b"1\n2\n")
-    sc.export(sc.sources.jsonl(pattern), "set/shuffled", format="jsonl", shards=2)
-    with pytest.raises(ValueError, match=r"both an export.*shufcache-0000.*a\.jsonl.*pattern of its own"):
-        sc.sources.jsonl(pattern)
-    assert list(sc.sources.jsonl("set/shuffled")) == [1, 2]
-    assert list(sc.sources.jsonl(["set/*.jsonl", "set/shuffled"])) == [1, 2, 1, 2]
-
-
-def test_an_export_is_read_whole_with_a_shard_compressed_and_notes_beside_it(write):
-    first = Path(sc.export(range(8), "set", format="jsonl", shards=4)[0])
-    write(f"set/{first.name}.gz", gzip.compress(first.read_bytes()))
-    first.unlink()
-    write("set/README.md", b"notes")
-    assert list(sc.sources.jsonl("set")) == list(range(8))
-    assert len(files("set")) == 5
-
-
-@pytest.mark.parametrize("pattern", ["set", "set/*"])
-@pytest.mark.parametrize(("plain", "packed"), [("a.txt", "a.txt.gz"), ("a.TXT", "a.TXT.GZ"), ("a.txt.xz", "a.txt.gz")])
-def test_a_file_beside_its_compressed_copy_is_told(write, caplog, pattern, plain, packed):
-    write(f"set/{packed}", gzip.compress(b"x"))
-    write("set/b.txt", b"y")
-    assert (list(text_lines(pattern)), caplog.messages) == (["x", "y"], [])
-    write(f"set/{plain}", lzma.compress(b"x") if plain.endswith("xz") else b"x")
-    assert list(text_lines(pattern)) == ["x", "x", "y"]
-    [message] = caplog.messages
-    assert f"{plain}'" in message
-    assert f"{packed}'" in message
-
-
-def test_an_archive_has_one_unpacked_name():
-    assert {unpacked(name) for name in ("a.tar", "a.tgz", "a.tar.zst", "a.TXZ")} == {"a.tar"}
-
-
-def test_shards_that_differ_only_in_their_numbers_are_no_copies(write, caplog):
-    for name in ("a.txt.gz-0", "a.txt.gz-1", "a.txt.gz.2", "b.0.txt.gz", "b.1.txt.gz"):
-        write(f"set/{name}", gzip.compress(b"x"))
-    assert (len(list(text_lines("set"))), caplog.messages) == (5, [])
-
-
-@pytest.mark.parametrize("name", ["a.txt-0000{}-of-00003", "a-0000{0}-of-00003-f{0}.txt"])
-def test_a_missing_shard_is_told(write, caplog, name):
-    shards = [write(f"set/{name.format(n)}", b"x") for n in range(3)]
-    assert (len(list(text_lines("set"))), len(list(text_lines(shards[1]))), caplog.messages) == (3, 1, [])
-    shards[1].unlink()
-    assert len(list(text_lines("set"))) == 2
-    assert "only 2 of their 3 shards" in caplog.text
-
-
-def test_whole_sets_of_shards_in_several_folders_and_whole_files_are_not_told(write, caplog):
-    for folder, shard in [("a", 0), ("b", 1), ("c", 0), ("c", 1)]:
-        write(f"set/{folder}/t-0000{shard}-of-00002.txt", b"x")
-    write("set/portrait-2-of-1999.png")
-    assert (len(list(text_lines("set/*/*.txt"))), len(files("set")), caplog.messages) == (4, 5, [])
