@@ -1,6 +1,7 @@
 """A PyTorch DataLoader that reads whole batches, shards itself, reshuffles and resumes."""
 
 import copy
+import os
 import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping, MutableMapping
 from functools import lru_cache
@@ -94,7 +95,7 @@ class DataLoader(base.DataLoader[Any]):
         self.data = ordered(data, shuffle)
         self.remainder = check.choice("remainder", remainder, ("keep", "drop", "pad"))
         plan = Plan(self.data, batch_size, check.flag("drop_last", drop_last), collate_fn, remainder)
-        plan.share_marks([_shared(0) for _ in plan.one_shot_sources])
+        plan.share_marks([_SharedMark() for _ in plan.one_shot_sources])
         self._progress = progress = Progress(plan)
         self._persistent: base.DataLoader[Any] | None = None
 
@@ -339,9 +340,35 @@ class _Elements(_Following, base.Dataset[Any]):
         return found if plan.collate is None else plan.collate(found)
 
 
-def _shared(number: int) -> Any:
-    """A number that workers and their parent all see."""
-    return torch.tensor([number]).share_memory_()  # type: ignore[no-untyped-call]
+class _Shared:
+    """A number that workers and their parent all see. A deep copy is shared in its turn, with its own workers."""
+
+    def __init__(self, number: int | torch.Tensor) -> None:
+        self._tensor = torch.as_tensor(number, device="cpu").share_memory_()  # type: ignore[no-untyped-call]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Shared, (self._tensor,)
+
+    @property
+    def value(self) -> int:
+        return int(self._tensor)
+
+    @value.setter
+    def value(self, number: int) -> None:
+        self._tensor.numpy()[()] = number  # torch refuses to change a tensor that was made in inference mode
+
+
+class _SharedMark:
+    def __init__(self) -> None:
+        self._latest, self._begun = _Shared(0), _Shared(0)
+
+    def claim(self) -> bool:
+        """Lamport's splitter. Ranks leave a barrier together, and a lock could be neither copied nor pickled."""
+        self._latest.value = os.getpid()
+        if self._begun.value:
+            return False
+        self._begun.value = 1
+        return self._latest.value == os.getpid()
 
 
 class _Records(_Following, base.IterableDataset[Any]):
@@ -349,13 +376,13 @@ class _Records(_Following, base.IterableDataset[Any]):
 
     def __init__(self, progress: Progress) -> None:
         self.progress = progress
-        self._epoch = _shared(progress.upcoming)
+        self._epoch = _Shared(progress.upcoming)
 
     def set_epoch(self, epoch: int) -> None:
         super().set_epoch(epoch)
-        self._epoch.fill_(self._whole_epoch())
+        self._epoch.value = self._whole_epoch()
 
     def __iter__(self) -> Iterator[Any]:
         plan, worker = self.progress.plan, base.get_worker_info()
         run, (turn, turns) = plan.batch_size or 1, (worker.id, worker.num_workers) if worker else (0, 1)
-        yield from strided(plan.data._op, plan.epoch(int(self._epoch)), turn * run, turns * run, run)
+        yield from strided(plan.data._op, plan.epoch(self._epoch.value), turn * run, turns * run, run)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from inspect import isgenerator
 from operator import length_hint
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -19,8 +19,6 @@ from shufcache import kinds
 from shufcache.pipeline import tfdata
 from shufcache.pipeline.base import Pipeline
 from shufcache.pipeline.ops import Blocks, Indexed, Length, Op, When, blame
-
-Mark = Any  # one number, at [0], which is 1 once a pass has begun: a list, or an array in shared memory
 
 _TABLES = {
     ("pandas", "DataFrame"): 'to_dict("records")',
@@ -59,6 +57,19 @@ def is_sequence(source: object) -> bool:
     return can_index(source) and not isinstance(source, Iterable)
 
 
+class Mark(Protocol):
+    def claim(self) -> bool:
+        """Whether the caller may read. At most one ever may."""
+
+
+class _PrivateMark:
+    begun = False
+
+    def claim(self) -> bool:
+        first, self.begun = not self.begun, True
+        return first
+
+
 class _Begun:
     """The one-shot iterators that a pass has read from. A second pass would silently get only the rest."""
 
@@ -73,24 +84,22 @@ class _Begun:
                 weakref.finalize(iterator, self._marks.pop, key, None)
             except TypeError:
                 self._strong[key] = iterator
-        return self._marks.setdefault(key, [0])
+        return self._marks.setdefault(key, _PrivateMark())
 
     def claim(self, iterator: object) -> None:
-        mark = self._mark(iterator)
-        if mark[0]:
+        if not self._mark(iterator).claim():
             raise ValueError(
-                f"This {type(iterator).__name__} can be read only once, and an earlier pass or adapt() began to "
-                "read it. Pass a new one, or better a function that makes one."
+                f"This {type(iterator).__name__} can be read only once, and an earlier pass, adapt() or another rank "
+                "began to read it. Pass a new one, or better a function that makes one."
             )
-        mark[0] = 1
 
     def share(self, iterator: object, shared: Mark) -> Mark:
         """Move the iterator's mark to `shared`, unless it is in shared memory already, and return it."""
         mark = self._mark(iterator)
-        if not isinstance(mark, list):
+        if not isinstance(mark, _PrivateMark):
             return mark
-        if mark[0]:
-            shared[0] = 1
+        if mark.begun:
+            shared.claim()
         self._marks[id(iterator)] = shared
         return shared
 

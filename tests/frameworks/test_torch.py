@@ -1,5 +1,6 @@
 """The loader in one process, with and without workers. The answers come from lists."""
 
+import copy
 import dataclasses
 import gc
 import json
@@ -8,6 +9,7 @@ import os
 import pickle
 import random
 from collections import OrderedDict, namedtuple
+from contextlib import suppress
 from itertools import islice
 
 import numpy as np
@@ -402,6 +404,56 @@ def test_an_iterator_that_a_spawned_worker_has_read_is_refused(prepared):
     assert list(_in_a_worker(letters, prepared, "spawn")) == [["a", "b", "c"]]
     with pytest.raises(ValueError, match="can be read only once"):
         list(letters)
+
+
+@pytest.mark.parametrize("prepared", [False, True])
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda loader: pickle.loads(pickle.dumps(loader))])
+def test_a_copy_of_a_loader_reads_its_own_iterator_once(copied, prepared):
+    loader = DataLoader(sc.from_iterable(iter("abc")), 3, num_workers=1)
+    twin = copied(loader)
+    twin = require("accelerate.data_loader").prepare_data_loader(twin) if prepared else twin
+    assert list(twin) == list(loader) == [["a", "b", "c"]]
+    with pytest.raises(ValueError, match="can be read only once"):
+        list(twin)
+
+
+def test_a_copy_of_a_loader_tells_its_persistent_workers_the_epoch():
+    data = sc.from_iterable(range(20)).shuffle(20, seed=1)
+    loader = copy.deepcopy(DataLoader(data, 20, num_workers=1, persistent_workers=True))
+    loader = require("accelerate.data_loader").prepare_data_loader(loader)
+    assert [batch.tolist() for _ in range(2) for batch in loader] == [list(data.epoch(e)) for e in range(2)]
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.device("meta")])
+def test_a_loader_over_a_generator_may_be_made_in_any_mode_of_torch(mode):
+    with mode():
+        loader = DataLoader(sc.from_iterable(letter for letter in "abc").prefetch(2), 3)
+    loader.dataset.set_epoch(1)
+    assert list(loader) == [["a", "b", "c"]]
+
+
+def test_of_ranks_that_begin_at_the_same_moment_at_most_one_reads_an_iterator():
+    def read():
+        for turn, data in enumerate(streams):
+            with arrived.get_lock():
+                arrived.value += 1
+            while arrived.get_obj().value < 2 * (turn + 1):  # a Barrier would wake them one after the other
+                pass
+            with suppress(ValueError):
+                list(data)
+                with readers.get_lock():
+                    readers[turn] += 1
+
+    context, streams = multiprocessing.get_context("fork"), [sc.from_iterable(iter("abc")) for _ in range(100)]
+    for data in streams:
+        DataLoader(data)
+    arrived, readers = context.Value("i"), context.Array("i", len(streams))
+    ranks = [context.Process(target=read, daemon=True) for _ in range(2)]
+    for rank in ranks:
+        rank.start()
+    for rank in ranks:
+        rank.join(60)
+    assert ([rank.exitcode for rank in ranks], max(readers)) == ([0, 0], 1)
 
 
 @pytest.mark.parametrize("context", ["fork", "spawn"])
