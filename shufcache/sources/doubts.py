@@ -5,23 +5,31 @@ import os
 import re
 from collections import Counter, defaultdict
 from pathlib import PurePath
+from typing import NamedTuple
 
 from shufcache.sources.names import EXPORTED, unpacked
 
 log = logging.getLogger("shufcache")
 
-_SHARD_OF = re.compile(r"(.*)-(\d+)-of-(\d+).*")
+_SHARD_OF = re.compile(r"(.*)-(\d+)-of-(\d+)[^.]*(.*)")  # Hugging Face puts a hash after the total
 
-Shards = dict[tuple[str, int], list[tuple[str, int]]]  # for each stem and total, the folder and number of each shard
+
+class _Shard(NamedTuple):
+    folder: str
+    number: int
+    suffixes: str
+
+
+Sets = dict[tuple[str, int], list[_Shard]]  # by stem and total
 
 
 def refuse_mixed_export(paths: list[str], pattern: str) -> None:
     """An export among other files may have been made from them. To read both, or to leave either out, is a guess."""
     if mixed := _export_and_other(paths):
         raise ValueError(
-            f"{pattern!r} holds both an export, such as {mixed[0]!r}, and other files, such as {mixed[1]!r}. If it was "
-            "made from them, each record would come twice. Move the export, or choose with a glob. To read both, give "
-            "each a pattern of its own."
+            f"{pattern!r} holds both an export, such as {mixed[0]!r}, and files that it may have been made from, such "
+            f"as {mixed[1]!r}. Each record would then come twice. Move the export, or choose with a glob that has no "
+            "'**'. To read both, give each a glob of its own."
         )
 
 
@@ -35,13 +43,14 @@ def tell(paths: list[str]) -> None:
             "comes twice.",
             *mixed,
         )
-    _tell_of_copies(paths)
-    shards: Shards = defaultdict(list)
-    for folder, name in map(os.path.split, dict.fromkeys(unpacked(path) for path in paths if "-of-" in path)):
+    plain = list(map(unpacked, paths))
+    _tell_of_copies(paths, plain)
+    sets: Sets = defaultdict(list)
+    for folder, name in map(os.path.split, dict.fromkeys(path for path in plain if "-of-" in path)):
         if match := _SHARD_OF.fullmatch(name):
-            shards[match[1], int(match[3])].append((folder or os.curdir, int(match[2])))
-    _tell_of_missing(shards)
-    _tell_of_two_totals(shards)
+            sets[match[1], int(match[3])].append(_Shard(folder or os.curdir, int(match[2]), match[4]))
+    _tell_of_missing(sets)
+    _tell_of_two_totals(sets)
 
 
 def _export_and_other(paths: list[str]) -> tuple[str, str] | None:
@@ -49,7 +58,7 @@ def _export_and_other(paths: list[str]) -> tuple[str, str] | None:
     exports: dict[str, str] = {}
     other = None
     for path in paths:
-        if EXPORTED.fullmatch(unpacked(os.path.basename(path))):
+        if "shufcache-" in path and EXPORTED.fullmatch(unpacked(os.path.basename(path))):
             exports[os.path.dirname(path)] = path
         else:
             other = path
@@ -60,9 +69,10 @@ def _export_and_other(paths: list[str]) -> tuple[str, str] | None:
     return None
 
 
-def _tell_of_copies(paths: list[str]) -> None:
+def _tell_of_copies(paths: list[str], plain: list[str]) -> None:
     firsts: dict[str, str] = {}
-    pairs = [(first, path) for path in paths if (first := firsts.setdefault(unpacked(path), path)) != path]
+    named = zip(paths, plain, strict=True)
+    pairs = [(first, path) for path, name in named if (first := firsts.setdefault(name, path)) != path]
     if pairs:
         log.warning(
             "Files named like a compressed copy of another: %d, such as %r and %r. Both are read, so their records may "
@@ -71,10 +81,10 @@ def _tell_of_copies(paths: list[str]) -> None:
         )
 
 
-def _tell_of_missing(shards: Shards) -> None:
+def _tell_of_missing(sets: Sets) -> None:
     """One set may be spread over folders, and several may each hold a set. Either way, all numbers are as frequent."""
-    for (stem, total), found in shards.items():
-        folders, numbers = (Counter(column) for column in zip(*found, strict=True))
+    for (stem, total), found in sets.items():
+        folders, numbers = Counter(shard.folder for shard in found), Counter(shard.number for shard in found)
         if len(found) < (due := total * max(numbers.values())):
             log.warning(
                 "The files named %r are only %d of their %d shards. See the folder %r.",
@@ -82,12 +92,12 @@ def _tell_of_missing(shards: Shards) -> None:
             )
 
 
-def _tell_of_two_totals(shards: Shards) -> None:
+def _tell_of_two_totals(sets: Sets) -> None:
     """As when data is written again in another number of shards, and the old ones stay."""
-    firsts: dict[tuple[str, str], int] = {}
-    for (stem, total), found in shards.items():
-        for folder, _ in found:
-            if (first := firsts.setdefault((folder, stem), total)) != total:
+    firsts: dict[tuple[str, str, str], int] = {}
+    for (stem, total), found in sets.items():
+        for folder, _, suffixes in found:
+            if (first := firsts.setdefault((folder, stem, suffixes), total)) != total:
                 log.warning(
                     "The files named %r are of two sets, of %d and of %d shards. Both are read, so their records may "
                     "come twice. Choose one set with a glob.",

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.usefixtures("in_the_folder")
 def test_an_export_among_other_files_is_refused_unless_each_is_asked_for(write, pattern):
     write("set/a.jsonl", b"1\n2\n")
     sc.export(sc.sources.jsonl(pattern), "set/shuffled", format="jsonl", shards=2)
-    with pytest.raises(ValueError, match=r"both an export.*shufcache-0000.*a\.jsonl.*pattern of its own"):
+    with pytest.raises(ValueError, match=r"both an export.*shufcache-0000.*a\.jsonl.*glob of its own"):
         sc.sources.jsonl(pattern)
     assert list(sc.sources.jsonl("set/shuffled")) == [1, 2]
     assert list(sc.sources.jsonl(["set/*.jsonl", "set/shuffled"])) == [1, 2, 1, 2]
@@ -86,8 +86,9 @@ def test_whole_sets_of_shards_in_several_folders_and_whole_files_are_not_told(wr
 def test_an_export_inside_the_one_that_it_was_made_from_is_refused(pattern):
     sc.export(range(4), "set", format="jsonl", shards=2)
     sc.export(sc.sources.jsonl(pattern), "set/in/shuffled", format="jsonl", shards=2)
-    with pytest.raises(ValueError, match=r"both an export.*shuffled.*pattern of its own"):
+    with pytest.raises(ValueError, match=r"both an export.*shuffled.*glob of its own"):
         sc.sources.jsonl(pattern)
+    assert sorted(sc.sources.jsonl(["set/*.jsonl", "set/in/shuffled/*"])) == sorted([0, 1, 2, 3] * 2)
 
 
 def test_exports_side_by_side_are_read_without_a_word(caplog):
@@ -105,17 +106,24 @@ def test_an_export_among_other_files_is_told_when_a_shell_has_listed_them(write,
     assert f"other files, such as {origin!r}, are read" in message
 
 
-@pytest.mark.parametrize("name", ["t-{}.txt", "t.txt-{}", "shufcache-{}.jsonl"])
+@pytest.mark.parametrize("name", ["t-{}.txt", "t-{}-{hash}.txt", "t.txt-{}", "shufcache-{}.jsonl"])
 def test_two_sets_of_one_name_are_told_if_they_share_a_folder(write, caplog, name):
     for folder, total in [("a", 2), ("b", 3)]:
         for shard in range(total):
-            write(f"{folder}/{name.format(f'{shard:05}-of-{total:05}')}", b"x")
+            write(f"{folder}/{name.format(f'{shard:05}-of-{total:05}', hash=folder)}", b"x")
     assert (len(list(text_lines("*/*"))), caplog.messages) == (5, [])
     for path in list(Path("b").iterdir()):
         path.rename(Path("a", path.name))
     assert len(list(text_lines("a/*"))) == 5
     [message] = caplog.messages
     assert "two sets, of 2 and of 3 shards" in message
+
+
+def test_sets_with_other_suffixes_are_not_of_one_name(write, caplog):
+    for language, total in [("en", 2), ("de", 3)]:
+        for shard in range(total):
+            write(f"set/t-{shard}-of-{total}.{language}.txt", b"x")
+    assert (len(list(text_lines("set"))), caplog.messages) == (5, [])
 
 
 def test_missing_shards_are_counted_in_any_number_of_folders_and_copies(write, caplog):
