@@ -62,7 +62,7 @@ class _Call:
 ROWS_A_TASK = 20
 
 
-def interrupted(tasks, function, *arguments):
+def interrupted(tasks, function, *arguments, **task_options):
     """Rows numbered from 0. Each task calls `function(task, *arguments)` when most of its part is on the disk.
 
     Its rows are too large to be converted in one piece, and the call is made by unpickling the last of them.
@@ -75,7 +75,7 @@ def interrupted(tasks, function, *arguments):
         objects = ray.data.extensions.ArrowPythonObjectArray.from_objects(calls)
         return pa.table({"id": numbers, "bulk": [bytes([n % 256]) * 900_000 for n in numbers], "call": objects})
 
-    return ray.data.range(tasks, override_num_blocks=tasks).map_batches(expand, batch_size=1)
+    return ray.data.range(tasks, override_num_blocks=tasks).map_batches(expand, batch_size=1, **task_options)
 
 
 def open_parts():
@@ -116,4 +116,3 @@ def stall(task, path, node=None):
     if node in (None, ray.get_runtime_context().get_node_id()):
         _leave_evidence(path)
         wait_until(lambda: False)
-    wait_until(path.exists)

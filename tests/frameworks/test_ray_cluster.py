@@ -54,8 +54,8 @@ def staging(tmp_path_factory):
 
 @pytest.fixture(scope="module", autouse=True)
 def second_node(staging):
-    with support.session(1, staging), another_node() as node:
-        yield node
+    with support.session(1, staging), another_node():
+        yield
 
 
 class Place:
@@ -183,12 +183,13 @@ def test_a_cache_in_s3_is_reused_rebuilt_or_refused_like_one_in_a_folder(s3, tmp
     assert [name for name, (_, text) in snapshot(logs).items() if text and servers.SECRET.encode() in text] == []
 
 
-def test_the_loss_of_a_node_adds_no_duplicate(tmp_path, second_node):
-    """Last, since the node does not come back."""
-    with ThreadPoolExecutor(1) as pool:
-        dataset = interrupted(4, support.stall, tmp_path / "stalled", second_node.node_id)
+def test_the_loss_of_a_node_adds_no_duplicate(tmp_path):
+    with ThreadPoolExecutor(1) as pool, another_node() as node:
+        # Left to itself, Ray may give this node no task.
+        there = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node.node_id, soft=True)
+        dataset = interrupted(4, support.stall, tmp_path / "stalled", node.node_id, scheduling_strategy=there)
         writing = pool.submit(write, dataset, tmp_path / "train")
         assert evidence(tmp_path / "stalled")["parts"]
-        second_node.kill_all_processes(check_alive=False, wait=True)
+        node.kill_all_processes(check_alive=False, wait=True)
         assert ids(writing.result()) == list(range(4 * ROWS_A_TASK))
     assert litter(tmp_path / "train") == []
