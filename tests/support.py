@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 REQUIRE_ALL = os.environ.get("SHUFCACHE_REQUIRE_ALL") == "1"
+_COMPARED_AS_THEY_ARE = {bool, bytes, int, str, type(None)}
 
 
 def require(name):
@@ -26,19 +27,19 @@ def assert_same(a, b):
 
 
 def _exact(value):
-    return type(value), _content(value)
+    cls = type(value)
+    return cls, value if cls in _COMPARED_AS_THEY_ARE else _content(value)
 
 
 def _content(value):
-    torch, image = sys.modules.get("torch"), sys.modules.get("PIL.Image")
+    if isinstance(value, dict):
+        return [(_exact(key), _exact(item)) for key, item in value.items()]
+    if isinstance(value, list | tuple):
+        return [_exact(item) for item in value]
     if isinstance(value, np.ma.MaskedArray):
         return _exact((value.data, value.mask, value.fill_value))
     if isinstance(value, np.ndarray | np.generic) and not isinstance(value, str | bytes):
         return value.dtype, repr(value.dtype), value.shape, _items(np.asarray(value))
-    if isinstance(value, dict):
-        return [_exact(item) for item in value.items()]
-    if isinstance(value, list | tuple):
-        return [_exact(item) for item in value]
     if isinstance(value, set | frozenset):
         return sorted(repr(_exact(item)) for item in value)
     if isinstance(value, float | complex):
@@ -48,6 +49,7 @@ def _content(value):
     if dataclasses.is_dataclass(value):
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         return _exact(fields | getattr(value, "__dict__", {}))
+    torch, image = sys.modules.get("torch"), sys.modules.get("PIL.Image")
     if torch and isinstance(value, torch.Tensor):
         flat = torch.empty(value.shape, dtype=value.dtype).copy_(value.detach()).reshape(-1)
         return value.dtype, value.shape, flat.view(torch.uint8).tolist() if flat.numel() else []

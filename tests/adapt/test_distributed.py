@@ -11,7 +11,7 @@ from shufcache.adapt.staleness import Demand
 from shufcache.bucket import Bucket
 from shufcache.folder import Folder
 from tests.processes import answer, started
-from tests.remote.conftest import quick_retries, s3, s3_port  # noqa: F401
+from tests.remote.conftest import quick_retries, s3  # noqa: F401
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from hypothesis import example, given, settings
 
 import shufcache as sc
@@ -18,6 +19,7 @@ def exported(data, path, format):
         return None
 
 
+@pytest.mark.slow
 @settings(max_examples=100)
 @given(record=RECORDS)
 @example(record={"a": {frozenset({1}): 2}})

@@ -3,7 +3,6 @@
 import dataclasses
 import enum
 import json
-import shutil
 from fractions import Fraction
 from pathlib import Path
 from typing import NamedTuple
@@ -16,7 +15,7 @@ from shufcache import kinds
 from shufcache.adapt import writing
 from tests import servers
 from tests.cli.shell import environment, lines, mistake, output, run
-from tests.support import REQUIRE_ALL, require
+from tests.support import require
 
 WORDS = [f"wörd {number}" for number in range(20_000)]
 
@@ -25,8 +24,8 @@ def make(records, path="c", **options):
     return sc.cache(records, path, **options).adapt()
 
 
-def facts(path="c"):
-    return json.loads(output(f"info {path} --json"))
+def facts(path="c", **options):
+    return json.loads(output(f"info {path} --json", **options))
 
 
 @pytest.mark.parametrize("options", [{}, {"backend": "lmdb", "compression": "zstd"}], ids=str)
@@ -99,13 +98,13 @@ def test_no_command_needs_the_classes_of_the_records(monkeypatch):
     sc.register(Fraction, "fraction", Fraction.as_integer_ratio, lambda pair: Fraction(*pair))
     rest = {"p": Point(1, np.ones(2, "f4")), "share": Fraction(1, 3), "modes": [Mode(3)], "by": {Colour.RED: Mode(0)}}
     data = make([Sample(Colour.RED, rest)])
-    assert json.loads(output("cat c")) == {
+    assert json.loads(output("cat c", fresh=True)) == {
         "colour": "RED",
         "rest": {"p": {"x": 1, "y": [1.0, 1.0]}, "share": [1, 3], "modes": ["READ|WRITE"], "by": {"RED": 0}},
     }
-    assert facts()["fields"]["rest.p.y"] == "float32[2]"
-    output("verify c"), output("copy c d")
-    assert_exports_match_python(data, ["tfrecord", "tar", "jsonl"])
+    assert facts(fresh=True)["fields"]["rest.p.y"] == "float32[2]"
+    output("verify c", fresh=True), output("copy c d", fresh=True)
+    assert_exports_match_python(data, ["tfrecord", "tar", "jsonl"], fresh=True)
 
 
 def test_instances_may_be_keys_and_members_of_sets():
@@ -116,7 +115,8 @@ def test_instances_may_be_keys_and_members_of_sets():
 
 def test_records_that_carry_their_own_layouts_need_no_class_either():
     make([{f"key{number}": Colour.RED} for number in range(1100)])
-    assert list(map(json.loads, lines("cat c --no-shuffle"))) == [{f"key{number}": "RED"} for number in range(1100)]
+    printed = lines("cat c --no-shuffle", fresh=True)
+    assert list(map(json.loads, printed)) == [{f"key{number}": "RED"} for number in range(1100)]
 
 
 def test_tensors_are_read_without_torch(tmp_path):
@@ -124,9 +124,9 @@ def test_tensors_are_read_without_torch(tmp_path):
     half = torch.tensor([[1.5, -2]], dtype=torch.bfloat16)
     data = make([{"x": torch.arange(3), "half": half, "one": half[0, 1], "size": half.shape}])
     Path("torch.py").write_text("raise ImportError")  # `python -m` looks in the current folder first
-    assert json.loads(output("cat c")) == {"x": [0, 1, 2], "half": [[1.5, -2]], "one": -2, "size": [1, 2]}
-    assert facts()["fields"]["x"] == "tensor int64[3]"
-    assert_exports_match_python(data, ["tfrecord", "tar", "jsonl"])
+    assert json.loads(output("cat c", fresh=True)) == {"x": [0, 1, 2], "half": [[1.5, -2]], "one": -2, "size": [1, 2]}
+    assert facts(fresh=True)["fields"]["x"] == "tensor int64[3]"
+    assert_exports_match_python(data, ["tfrecord", "tar", "jsonl"], fresh=True)
 
 
 def test_info_shows_the_sizes_that_records_share():
@@ -196,16 +196,9 @@ def test_every_command_reads_a_url_and_shows_no_password(tmp_path):
     assert list(sc.load("d")) == list(sc.sources.jsonl("out")) == expected
 
 
-def test_a_cache_goes_to_s3_and_is_read_there(tmp_path, monkeypatch):
-    require("s3fs")
-    if not shutil.which("weed") and not REQUIRE_ALL:
-        pytest.skip("SeaweedFS is not installed")
-    for name, value in servers.ENVIRONMENT.items():
-        monkeypatch.setenv(name, value)
-    expected, url = list(make(WORDS[:300])), f"s3://{servers.BUCKET}/train"
-    (tmp_path / "server").mkdir()
-    with servers.seaweedfs(tmp_path / "server") as port:
-        env = environment(AWS_ACCESS_KEY_ID=servers.KEY, AWS_SECRET_ACCESS_KEY=servers.SECRET)
-        env |= {"AWS_ENDPOINT_URL": f"http://{servers.HOST}:{port}", "AWS_DEFAULT_REGION": "us-east-1"}
-        assert output(f"copy c {url}", env=env).startswith(f"{url}: 300 records")
-        assert lines(f"cat {url}", env=env) == expected
+def test_a_cache_goes_to_s3_and_is_read_there(s3_port):
+    expected, url = list(make(WORDS[:300])), f"s3://{servers.BUCKET}/from-the-shell"
+    env = environment(AWS_ACCESS_KEY_ID=servers.KEY, AWS_SECRET_ACCESS_KEY=servers.SECRET, **servers.ENVIRONMENT)
+    env |= {"AWS_ENDPOINT_URL": f"http://{servers.HOST}:{s3_port}", "AWS_DEFAULT_REGION": "us-east-1"}
+    assert output(f"copy c {url}", env=env).startswith(f"{url}: 300 records")
+    assert lines(f"cat {url}", env=env) == expected

@@ -14,8 +14,8 @@ import shufcache as sc
 from tests import servers
 from tests.frameworks import ray_support as support
 from tests.frameworks.ray_support import ROWS_A_TASK, evidence, ids, interrupted, litter, litter_at, ray
-from tests.processes import snapshot, started, wait_until
-from tests.remote.conftest import quick_retries, s3, s3_port  # noqa: F401
+from tests.processes import PATIENCE, snapshot, started, wait_until
+from tests.remote.conftest import quick_retries, s3  # noqa: F401
 from tests.support import require
 
 adapter = import_module("shufcache.ray")
@@ -41,7 +41,8 @@ def another_node():
     )
     node = Node(settings, head=False, shutdown_at_exit=False, spawn_reaper=False)
     try:
-        wait_until(lambda: any(each["NodeID"] == node.node_id and each["Alive"] for each in ray.nodes()))
+        # Once it has run a task, the node is known to the schedulers too, and not just listed as alive.
+        ray.get(ray.remote(label_selector={"ray.io/node-id": node.node_id})(lambda: None).remote(), timeout=PATIENCE)
         yield node
     finally:
         node.kill_all_processes(check_alive=False, wait=True)
@@ -157,7 +158,10 @@ def test_a_killed_driver_leaves_the_old_cache_and_the_next_write_tidies_up(place
         shufcache.ray.write(dataset, sys.argv[3], force=True, storage_options=eval(sys.argv[4]))
     """
     address = ray.get_runtime_context().gcs_address
-    with started(code, address, tmp_path / "stalled", place.path, repr(place.options), stderr=None):
+    # Ray Data reserves the cluster's CPUs for a dataset that has been busy for 10 s, as this one is under load, and
+    # keeps them for 180 s after its driver has died. Later tests would run one task at a time, and some would hang.
+    environment = os.environ | {"RAY_DATA_AUTOSCALING_REQUEST_EXPIRE_TIME_S": "0"}
+    with started(code, address, tmp_path / "stalled", place.path, repr(place.options), stderr=None, env=environment):
         stalled = evidence(tmp_path / "stalled")
         os.kill(stalled["pid"], signal.SIGSTOP)  # or Ray might let the task tidy up
     with suppress(ProcessLookupError):

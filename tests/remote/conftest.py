@@ -1,5 +1,4 @@
 import random
-import shutil
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +8,7 @@ import pytest
 import shufcache as sc
 from shufcache import bucket
 from tests import servers
-from tests.support import REQUIRE_ALL, require
+from tests.support import require
 
 RECORDS = [{"x": random.Random(y).randbytes(y * 37 % 900), "y": y} for y in range(3000)]
 
@@ -23,18 +22,6 @@ def quick_retries(monkeypatch):
     monkeypatch.setattr(bucket, "FIRST_PAUSE_SECONDS", 0.001)
     for name, value in servers.ENVIRONMENT.items():
         monkeypatch.setenv(name, value)
-
-
-@pytest.fixture(scope="package")
-def s3_port(tmp_path_factory):
-    require("s3fs")
-    if not shutil.which("weed") and not REQUIRE_ALL:
-        pytest.skip("SeaweedFS is not installed")
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in servers.ENVIRONMENT.items():
-            patch.setenv(name, value)
-        with servers.seaweedfs(tmp_path_factory.mktemp("seaweedfs")) as port:
-            yield port
 
 
 @dataclass
@@ -73,9 +60,10 @@ class Site:
 
 
 @pytest.fixture
-def s3(s3_port, tmp_path):
+def s3(s3_port, tmp_path, monkeypatch):
     with servers.Proxy(s3_port) as proxy:
-        # The client's own retries would hide ours, and take long.
+        # The two clients' own retries would hide ours, and take long.
+        monkeypatch.setattr("s3fs.S3FileSystem.retries", 1)
         options = servers.s3_options(proxy.port) | {"config_kwargs": {"retries": {"total_max_attempts": 1}}}
         url = f"s3://{servers.BUCKET}/{uuid.uuid4().hex}/train"
         yield Site(url, options, proxy, tmp_path / "train", servers.s3_options(s3_port))
