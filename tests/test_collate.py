@@ -323,6 +323,7 @@ def assert_batched_alike(seed):
             assert_same(direct, outcomes(batched(sc.from_sequence(records).shuffle())))
 
 
+@pytest.mark.slow
 def test_random_records_give_the_same_batch_or_error_with_or_without_a_map():
     for seed in range(400):
         assert_batched_alike(seed)

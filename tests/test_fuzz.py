@@ -37,6 +37,7 @@ def assert_refused(path, error=sc.CorruptCacheError):
             read(sc.load(path))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_the_fuzzer_finds_nothing():
     counts = fuzz.run(600, seed=0)

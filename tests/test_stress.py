@@ -6,7 +6,10 @@ import pytest
 
 from tests.processes import PATIENCE, run, started
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the trials fork, and limit their own resources")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="the trials fork, and limit their own resources"),
+]
 
 # In a process of its own, since forking this one would copy the threads of any framework that it has loaded.
 TRIAL = """

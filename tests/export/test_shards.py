@@ -141,6 +141,7 @@ DIE_AT_A_STEP = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
 def test_a_kill_at_any_step_leaves_whole_files_of_one_export(tmp_path):
     def files(folder):

@@ -49,6 +49,7 @@ def test_a_dataset_has_the_length_and_the_positions_of_the_model(caches):
                 case.data.at(position)
 
 
+@pytest.mark.slow
 def test_a_pickled_pipeline_carries_its_epoch_and_then_counts_on_its_own(caches):
     for seed, case in cases(caches, 2 * 10**6, CASES // 2):
         next(iter(case.data), None)
@@ -57,6 +58,7 @@ def test_a_pickled_pipeline_carries_its_epoch_and_then_counts_on_its_own(caches)
         assert read(case.data) == case.values(1), (seed, case.data)
 
 
+@pytest.mark.slow
 def test_a_pipeline_stopped_at_any_step_resumes_into_the_rest_and_the_same_later_epochs(caches):
     for seed, case in cases(caches, 3 * 10**6, CASES // 3):
         case.data.set_epoch(2)

@@ -107,6 +107,7 @@ def test_an_unknown_encoding_is_refused_at_once(write, encoding, kind):
         text_lines(write("a.txt"), encoding)
 
 
+@pytest.mark.slow
 def test_a_line_past_the_limit_is_refused_without_being_held(write):
     path = write("a.txt.gz", gzip.compress(b"short\n") + gzip.compress(b"x" * 2**24, 1) * 129)
     tracemalloc.start()
@@ -123,6 +124,7 @@ def test_a_long_line_within_the_limit_is_whole(write):
     assert list(text_lines(write("a.txt", f"a\n{line}\nb".encode()))) == ["a", line, "b"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", PACKED)
 def test_memory_stays_bounded_however_far_a_file_expands(write, method):
     path = write("a", COMPRESSORS[method]((b"x" * 9999 + b"\n") * 2000) * 15)

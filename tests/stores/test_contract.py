@@ -140,6 +140,7 @@ def test_a_pickled_cache_carries_no_records(store):
     assert list(pickle.loads(pickled)) == records
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="needs rlimits")
 def test_2000_parts_work_under_a_limit_of_256_descriptors(store, tmp_path):
     code = """

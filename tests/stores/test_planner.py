@@ -68,6 +68,7 @@ PIPELINES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("sizes", SIZES)
 def test_any_pipeline_gives_the_same_for_any_budget_and_device(store, cold, reads, monkeypatch, sizes, seed):
