@@ -1,5 +1,6 @@
 """For the examples in docstrings: they may use `sc`, as users' code does, and need no framework that is missing."""
 
+import gc
 import os
 from importlib.util import find_spec
 
@@ -18,6 +19,10 @@ NEEDED_BY = {
 collect_ignore_glob = ["tests/frameworks/*_script.py", "tests/frameworks/torch_runs/*"]  # programs that tests start
 if os.environ.get("SHUFCACHE_REQUIRE_ALL") != "1":
     collect_ignore_glob += [file for name, files in NEEDED_BY.items() if not find_spec(name) for file in files]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would go through all that the frameworks have loaded
 
 
 @pytest.fixture(autouse=True)

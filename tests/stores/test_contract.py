@@ -166,7 +166,7 @@ def test_private_memory_stays_flat_while_a_cache_is_read(store):
             with open("/proc/self/status") as status:
                 return next(int(line.split()[1]) << 10 for line in status if line.startswith("RssAnon"))
 
-        data = sc.load(sys.argv[1])
+        data = sc.load(sys.argv[1], memory_budget="8MB")  # the system may drop the files from its cache at any time
         sizes = [private() for view in (data, data.batch(16)) for _ in view]
         print(max(sizes) - sizes[0])
     """
