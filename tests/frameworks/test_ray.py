@@ -3,6 +3,7 @@
 import datetime as dt
 import decimal
 import doctest
+import json
 import os
 import random
 import time
@@ -107,6 +108,8 @@ def test_empty_blocks_among_others_add_nothing(path):
 
 def test_a_current_cache_is_reused_and_the_dataset_is_not_run(path, caplog):
     write(ray.data.range(3), path, key="a")
+    as_released = {"key": '"a"', "files": None, "listed": [], "steps": [], "code": None, "merged": []}
+    assert json.loads((path / "manifest.json").read_text())["origin"] == as_released
     before = snapshot(path)
     assert ids(write(never_run(), path, key="a")) == [0, 1, 2]
     assert "used as it is" not in caplog.text

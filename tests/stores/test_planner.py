@@ -228,11 +228,14 @@ def test_a_cache_is_planned_while_it_is_cold_and_mapped_once_it_is_warm(tmp_path
         assert_same(next(found), next(expected))
         return reads and not planner_threads()
 
+    def maps_more_than_an_epoch():
+        reads.clear()
+        for _ in range(500):
+            assert_same(next(found), next(expected))
+        return reads == []
+
     wait_until(agrees_without_the_planner)
-    reads.clear()
-    for _ in range(500):
-        agrees_without_the_planner()
-    assert reads == []
+    wait_until(maps_more_than_an_epoch)  # the system may drop pages again, and the planner then rightly comes back
 
 
 def test_switching_between_plans_and_maps_at_any_moment_loses_nothing(tmp_path, reads, monkeypatch):
