@@ -15,7 +15,7 @@ import shufcache as sc
 from shufcache.order import permute
 from tests.test_docs import ROOT, blocks
 
-PAGE = ROOT / "docs" / "order.md"
+PAGE = ROOT / "docs" / "internals" / "order.md"
 AWKWARD_LENGTHS = [1021, 1025, 4097, 10_007, 65_537, 100_003]
 UNLIKELY, DEVIATIONS = 1e-4, 4.5
 

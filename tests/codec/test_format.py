@@ -1,4 +1,4 @@
-"""docs/format.md against real files. Caches outlive releases, so none of these bytes may change in format 1."""
+"""docs/internals/format.md against real files. Caches outlive releases, so none of these bytes may change in format 1."""
 
 import base64
 import datetime as dt
@@ -22,7 +22,7 @@ from tests.codec.values import Colour, Pair, Sample, stored
 from tests.support import assert_same
 from tests.test_docs import ROOT, blocks
 
-PAGE = ROOT / "docs" / "format.md"
+PAGE = ROOT / "docs" / "internals" / "format.md"
 RECORDS = [{"x": np.uint8([1, 2]), "name": "a"}, {"x": np.uint8([3]), "name": None}]
 
 
