@@ -28,5 +28,5 @@ def test_the_command_line_page_runs_and_shows_what_info_prints():
     assert re.sub(r"(path|size) .*\n", "", shown.code) in re.sub(r"(path|size) .*\n", "", run_page("command-line.md"))
 
 
-def test_the_export_page_runs():
-    assert run_page("export.md").endswith("shuffled/shufcache-00001-of-00002.tfrecord\n")
+def test_the_export_commands_of_the_files_page_run():
+    assert run_page("files.md").endswith("shuffled/shufcache-00001-of-00002.tfrecord\n")
