@@ -1,4 +1,4 @@
-"""docs/internals/format.md against real files. Caches outlive releases, so none of these bytes may change in format 1."""
+"""docs/internals/format.md against real files. Caches outlive releases, so these bytes may not change in format 1."""
 
 import base64
 import datetime as dt
