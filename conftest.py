@@ -11,12 +11,16 @@ import shufcache
 # Looking for examples imports every module. Files of tests are not here: they skip themselves, and say so.
 NEEDED_BY = {
     "keras": ["shufcache/keras.py"],
-    "ray": ["shufcache/ray*.py"],
-    "tensorflow": ["shufcache/tensorflow.py", "shufcache/_tensors/feeding.py", "shufcache/_tensors/specs.py"],
+    "ray": ["shufcache/ray.py", "shufcache/_adapters/ray_blocks.py"],
+    "tensorflow": [
+        "shufcache/tensorflow.py",
+        "shufcache/_adapters/tensors/feeding.py",
+        "shufcache/_adapters/tensors/specs.py",
+    ],
     "torch": ["shufcache/torch.py"],
 }
 
-collect_ignore_glob = ["tests/frameworks/*_script.py", "tests/frameworks/torch_runs/*"]  # programs that tests start
+collect_ignore_glob = ["tests/adapters/*_script.py", "tests/adapters/torch_runs/*"]  # programs that tests start
 if os.environ.get("SHUFCACHE_REQUIRE_ALL") != "1":
     collect_ignore_glob += [file for name, files in NEEDED_BY.items() if not find_spec(name) for file in files]
 

@@ -1,4 +1,4 @@
-"""Builds the C kernel. It is optional: without a compiler the package installs and uses the NumPy twin."""
+"""Builds the C kernel. It is optional: without a compiler the package installs and uses the NumPy fallback."""
 
 import os
 import sysconfig

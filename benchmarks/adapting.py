@@ -19,7 +19,7 @@ from benchmarks import report
 from benchmarks.harness import evict, log, options, seconds
 from benchmarks.report import Findings, Verdict, rounded
 from benchmarks.workloads import WORKLOADS, Source
-from shufcache.adapt import writing
+from shufcache._writing import writer
 
 
 class Bench:
@@ -82,7 +82,7 @@ def checkpoint_cost(bench: Bench) -> Findings:
     source = bench.numbers(6_000_000).map(lambda number: tabular[number % len(tabular)])
 
     def without() -> float:
-        with mock.patch.object(writing, "CHECKPOINT_SECONDS", math.inf):
+        with mock.patch.object(writer, "CHECKPOINT_SECONDS", math.inf):
             return bench.adapt(source)
 
     usual, unchecked = bench.rates(partial(bench.adapt, source), without)

@@ -1,8 +1,10 @@
 """Cache any iterable on disk once, then replay it in a full, seeded shuffle every epoch."""
 
 from shufcache import sources
-from shufcache.cache import Cache, cache, load, merge
-from shufcache.codec.classes import register
+from shufcache._api.factories import from_iterable, from_sequence, list_files, load, merge
+from shufcache._api.pipelines import Cache, Dataset, Stream, cache
+from shufcache._export.shards import export
+from shufcache._records.codec.classes import register
 from shufcache.errors import (
     CacheChangedError,
     CorruptCacheError,
@@ -12,9 +14,6 @@ from shufcache.errors import (
     ShufcacheError,
     UnsupportedTypeError,
 )
-from shufcache.exporting.shards import export
-from shufcache.pipeline.factories import from_iterable, from_sequence, list_files
-from shufcache.pipeline.stream import Dataset, Stream
 
 __all__ = [
     "Cache",

@@ -5,7 +5,6 @@ import math
 import sys
 import traceback
 from collections.abc import Iterator
-from contextlib import closing
 from importlib import import_module
 from itertools import islice
 from threading import Lock
@@ -15,10 +14,11 @@ import keras
 import numpy as np
 
 import shufcache as sc
-from shufcache._tensors.survey import survey
-from shufcache._tensors.values import TEXT, Field, as_tensor, mapped
-from shufcache.pipeline import epochs
-from shufcache.pipeline.ops import Running, When
+from shufcache._adapters.tensors.inference import infer_spec
+from shufcache._adapters.tensors.values import TEXT, Field, as_tensor
+from shufcache._engine import epochs
+from shufcache._engine.context import new_pass
+from shufcache._records.tree import tree_map
 
 __all__ = ["as_dataset"]
 
@@ -88,7 +88,7 @@ class _Batches(keras.utils.PyDataset):  # type: ignore[misc]
         count = len(data) if data.cardinality is None else data.cardinality  # len() says why there is none
         self._data = copy.copy(data)  # which keeps its build, and so its length, if a Cache is rebuilt
         self._count = None if count == math.inf else int(count)
-        [self._clock] = epochs.apart(data._clocks)
+        self._counter = epochs.detached(data._counters)
         self._pass: _Pass | None = None
         self._may_start = self._is_shared = False
         self._fields: Any = None
@@ -100,13 +100,13 @@ class _Batches(keras.utils.PyDataset):  # type: ignore[misc]
 
     def __iter__(self) -> Iterator[Any]:
         """The batches of the next epoch, which this does not use up. Keras itself reads by index."""
-        return (mapped(_for_keras, batch) for batch in self._data.epoch(self._clock.upcoming))
+        return (tree_map(_for_keras, batch) for batch in self._data.epoch(self._counter.upcoming))
 
     @property
     def num_batches(self) -> int | None:
         if self._may_start:
             self._may_start = False
-            self._pass = _Pass(self._data.epoch(epochs.begin([self._clock], epochs.Place())), self._count)
+            self._pass = _Pass(self._data.epoch(epochs.begin([self._counter], epochs.IteratorState())), self._count)
         return self._count
 
     def on_epoch_begin(self) -> None:
@@ -130,14 +130,14 @@ class _Batches(keras.utils.PyDataset):  # type: ignore[misc]
             index = range(self._count)[index]
         self._may_start, current = False, self._pass
         if _is_within("get_tf_dataset", depth=4):
-            return self._outline(index)
+            return self._placeholder(index)
         if current is None:
-            batch = _at(self._data.epoch(self._clock.upcoming), index)
+            batch = _at(self._data.epoch(self._counter.upcoming), index)
         else:  # processes that share the batches out by index must agree on what an index means
             batch = _at(current.data, index) if self._is_shared else current.batch(index)
-        return mapped(_for_keras, batch)
+        return tree_map(_for_keras, batch)
 
-    def _outline(self, index: int) -> Any:
+    def _placeholder(self, index: int) -> Any:
         """On TensorFlow, Keras holds every batch to what the first two have in common. These stand for all."""
 
         def blank(_: str, field: Field | None, real: Any) -> Any:
@@ -148,8 +148,8 @@ class _Batches(keras.utils.PyDataset):  # type: ignore[misc]
                 return import_module("tensorflow").zeros(shape, "string")
             return np.zeros(shape, field.dtype)
 
-        self._fields = survey(self._data._op).fields if self._fields is None else self._fields
-        return mapped(blank, self._fields, mapped(_for_keras, _at(self._data.epoch(self._clock.upcoming), index)))
+        self._fields = infer_spec(self._data._op).fields if self._fields is None else self._fields
+        return tree_map(blank, self._fields, tree_map(_for_keras, _at(self._data.epoch(self._counter.upcoming), index)))
 
 
 def _for_keras(path: str, value: Any) -> Any:
@@ -158,8 +158,8 @@ def _for_keras(path: str, value: Any) -> Any:
 
 
 def _at(data: sc.Stream, position: int) -> Any:
-    with closing(Running()) as running:
-        return next(data._op.after(position, When(0, 0, running)))
+    with new_pass(0) as context:
+        return next(data._op.elements(context, position))
 
 
 def _is_within(function: str, depth: int | None = None) -> bool:

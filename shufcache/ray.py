@@ -9,14 +9,16 @@ import ray.data
 from ray.data.block import BlockMetadata
 from ray.data.datasource import Datasink, Datasource, ReadTask, WriteResult
 
-from shufcache import arguments as check
-from shufcache import ray_blocks
-from shufcache.adapt import distributed, staleness
-from shufcache.bucket import Bucket
-from shufcache.cache import Cache, home_of, load
-from shufcache.globs import StrPath
-from shufcache.manifest import BACKENDS, COMPRESSIONS, Part
-from shufcache.stores import budget
+from shufcache._adapters import ray_blocks
+from shufcache._api.factories import load
+from shufcache._api.pipelines import Cache
+from shufcache._base import arguments as check
+from shufcache._cache.locations import location_of
+from shufcache._files.patterns import StrPath
+from shufcache._storage import budget
+from shufcache._storage.bucket import Bucket
+from shufcache._storage.manifest import Part
+from shufcache._writing import distributed, staleness
 
 __all__ = ["read", "write"]
 
@@ -48,32 +50,27 @@ def write(
             f"write() takes a ray.data.Dataset, not {type(dataset).__name__}. "
             "Store any other iterable with shufcache.cache(source, path).adapt()."
         )
-    job = distributed.Job(
-        check.choice("backend", backend, BACKENDS),
-        check.choice("compression", compression, COMPRESSIONS),
-        staleness.Demand(staleness.canonical_key(key), staleness.dependency_paths(depends_on)),
-        partial(_run, dataset),
-        _on_every_node,
-    )
-    distributed.build(home_of(path, storage_options), job, check.flag("force", force))
+    settings = staleness.Settings.checked(backend, compression, key, depends_on)
+    location = location_of(path, storage_options)
+    distributed.build(location, settings, partial(_run, dataset), _on_every_node, check.flag("force", force))
     return load(path, storage_options=storage_options)
 
 
-def _run(dataset: ray.data.Dataset, assignment: distributed.Assignment) -> list[Part]:
+def _run(dataset: ray.data.Dataset, task: distributed.WriteTask) -> list[Part]:
     dataset = ray.data.Dataset.copy(dataset, _deep_copy=True)  # with a context of its own
     # Tasks are numbered as they start, which without this depends on which task of an earlier stage finished first.
     dataset.context.execution_options.preserve_order = True
     # Either of these would commit a cache that lacks rows: those of a failed task, or those of an earlier run.
     dataset.context.max_errored_blocks = 0
     dataset.context.checkpoint_config = None
-    sink = _Sink(assignment)
+    sink = _Sink(task)
     dataset.write_datasink(sink)
     return [part for _, parts in sorted(sink.written, key=lambda each: each[0]) for part in parts]
 
 
 class _Sink(Datasink[_Written]):
-    def __init__(self, assignment: distributed.Assignment) -> None:
-        self._assignment = assignment
+    def __init__(self, task: distributed.WriteTask) -> None:
+        self._task = task
         self.written: list[_Written] = []
 
     def get_name(self) -> str:
@@ -83,7 +80,7 @@ class _Sink(Datasink[_Written]):
         # Ray keeps a task's blocks until it ends anyway. Taken first, the user's code has run before any file is made.
         taken = list(blocks)
         try:
-            return ctx.task_idx, self._assignment.write(chain.from_iterable(map(ray_blocks.records, taken)))
+            return ctx.task_idx, self._task.write(chain.from_iterable(map(ray_blocks.records, taken)))
         except Exception as error:
             error.add_note(f"shufcache: raised in write task {ctx.task_idx}, which counts its own records from 0.")
             raise
@@ -112,7 +109,7 @@ def read(
 ) -> ray.data.Dataset:
     """One epoch of a cache as a Ray Dataset, in the order of `shufcache.load(path, seed=seed).epoch(epoch)`.
 
-    Each task reads its own stretch of that order, so there is no shuffle stage. A record that is not a dict with
+    Each task reads its own range of that order, so there is no shuffle stage. A record that is not a dict with
     str keys becomes the column "item".
 
     >>> _ = sc.cache(range(6), "six").adapt()  # doctest: +SKIP
@@ -130,13 +127,13 @@ def read(
 class _Source(Datasource):
     def __init__(self, cache: Cache, epoch: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        stored = cache._stored
+        stored = cache._source
         parts = stored.reader.build.manifest.parts
         self._data, self._count = cache.epoch(epoch), len(cache)
         self._size = sum(part.raw_size for part in parts)
         self._is_uniform = len({layout for part in parts for layout in part.layouts}) == 1
         # From a bucket, a sparse sample costs nearly as much as a dense one. So each task takes all that it can plan.
-        share = (stored.budget or budget.default()) // 2 if isinstance(stored.home, Bucket) else 1
+        share = (stored.budget or budget.default()) // 2 if isinstance(stored.location, Bucket) else 1
         self._most_tasks = min(self._count, -(-self._size // share))
 
     def get_name(self) -> str:
@@ -153,10 +150,10 @@ class _Source(Datasource):
 
         def task(start: int, stop: int) -> ReadTask:
             size = self._size * (stop - start) // max(count, 1)
-            stretch, is_uniform = self._data.skip(start).take(stop - start), self._is_uniform
+            part, is_uniform = self._data.skip(start).take(stop - start), self._is_uniform
             metadata = BlockMetadata(num_rows=stop - start, size_bytes=size, exec_stats=None, input_files=None)
             return ReadTask(
-                lambda: ray_blocks.blocks(stretch, rows, is_uniform), metadata, per_task_row_limit=per_task_row_limit
+                lambda: ray_blocks.blocks(part, rows, is_uniform), metadata, per_task_row_limit=per_task_row_limit
             )
 
         return [task(*ends) for ends in pairwise(count * number // tasks for number in range(tasks + 1))]

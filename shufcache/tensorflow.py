@@ -7,10 +7,11 @@ from typing import Any
 import tensorflow as tf
 
 import shufcache as sc
-from shufcache._tensors import feeding, specs
-from shufcache._tensors.values import mapped
-from shufcache.pipeline import epochs, tfdata
-from shufcache.pipeline.steps import step
+from shufcache._adapters.tensors import feeding, specs
+from shufcache._engine import epochs, tfdata
+from shufcache._engine.calls import call_of
+from shufcache._engine.op import Identity
+from shufcache._records.tree import tree_map
 
 __all__ = ["as_dataset", "cache"]
 
@@ -32,8 +33,8 @@ def as_dataset(data: sc.Stream, *, element_spec: Any = None) -> tf.data.Dataset:
             f"as_dataset() takes a shufcache pipeline, not {type(data).__name__}. Make one with shufcache.cache()."
         )
     spec = specs.inferred(data._op) if element_spec is None else specs.checked(element_spec)
-    is_shard = any(each._step.name == "shard" for each in data._lineage())
-    return _fed(data, specs.Layout(spec, may_round=element_spec is not None), _POLICY.OFF if is_shard else _POLICY.DATA)
+    flat_spec = specs.FlatSpec(spec, may_round=element_spec is not None)
+    return _to_dataset(data, flat_spec, _POLICY.OFF if data._op.shards else _POLICY.DATA)
 
 
 def cache(
@@ -54,12 +55,12 @@ def cache(
         if not tf.executing_eagerly():
             raise RuntimeError("cache() reads the dataset when it is applied, so apply it outside tf.function.")
         tfdata.refuse_unreadable(dataset)
-        layout = specs.Layout(specs.checked(dataset.element_spec), apart=True)
+        flat_spec = specs.FlatSpec(specs.checked(dataset.element_spec), apart=True)
         place = None if path == "" else path  # as in tf.data, where that is the default
         data = sc.cache(_source(dataset), place, return_shuffled=return_shuffled, seed=seed, **options).adapt()
         is_shard = bool(tfdata.shards(dataset))
         is_off = dataset.options().experimental_distribute.auto_shard_policy == _POLICY.OFF
-        return _fed(data, layout, _POLICY.OFF if is_shard or is_off else _POLICY.DATA, dataset.options())
+        return _to_dataset(data, flat_spec, _POLICY.OFF if is_shard or is_off else _POLICY.DATA, dataset.options())
 
     return cached
 
@@ -67,8 +68,8 @@ def cache(
 def _source(dataset: tf.data.Dataset) -> sc.Stream:
     """The records to store, with a step that tells them from those of another spec or length."""
     source = sc.from_iterable(specs.without_composites(dataset))
-    described = tf.nest.flatten(mapped(_described, dataset.element_spec))
-    return source._like(source._op, step("tf.data", elements=described, cardinality=source.cardinality))
+    described = tf.nest.flatten(tree_map(_described, dataset.element_spec))
+    return source._then(call_of("tf.data", elements=described, cardinality=source.cardinality), Identity())
 
 
 def _described(path: str, spec: Any) -> str:
@@ -79,11 +80,11 @@ def _described(path: str, spec: Any) -> str:
     return f"{path}: {' '.join(parts)}"
 
 
-def _fed(data: sc.Stream, layout: specs.Layout, policy: Any, inherited: Any = None) -> tf.data.Dataset:
-    own = data._like(data._op, step("as_dataset"), epochs.apart(data._clocks))
+def _to_dataset(data: sc.Stream, flat_spec: specs.FlatSpec, policy: Any, inherited: Any = None) -> tf.data.Dataset:
+    own = data._then(call_of("as_dataset"), Identity(), epochs.detached(data._counters))
     options = tf.data.Options()
     # Every worker makes the same elements, of which DATA keeps its share. A shard is that share already.
     options.experimental_distribute.auto_shard_policy = policy
     # An iterator that started before it was asked would take an epoch on some workers and not on others.
     options.experimental_warm_start = False
-    return feeding.dataset(own, layout).with_options(options if inherited is None else inherited.merge(options))
+    return feeding.dataset(own, flat_spec).with_options(options if inherited is None else inherited.merge(options))

@@ -1,26 +1,37 @@
 """A PyTorch DataLoader that reads whole batches, shards itself, reshuffles and resumes."""
 
 import copy
-import os
 import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping, MutableMapping
 from functools import lru_cache
-from itertools import islice, repeat
+from itertools import count, islice, repeat
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils import data as base
 
-from shufcache import arguments as check
-from shufcache import kinds
-from shufcache._dealing import End, Job, Plan, Progress, Rank, Remainder, Tickets, Worker, can_stride, ordered, strided
-from shufcache.collate import collate
+from shufcache._adapters.sharding import (
+    EndOfEpoch,
+    LoaderConfig,
+    LoaderState,
+    Rank,
+    RankPass,
+    Remainder,
+    Worker,
+    WorkerSampler,
+    can_stride,
+    ordered,
+    strided,
+)
+from shufcache._api.factories import from_sequence
+from shufcache._api.pipelines import Dataset, Stream
+from shufcache._base import arguments as check
+from shufcache._engine.indices import groups
+from shufcache._engine.iterator import read_indices
+from shufcache._records.collate import collate
+from shufcache._records.tree import node_of
 from shufcache.errors import NotIndexableError
-from shufcache.pipeline.batching import groups
-from shufcache.pipeline.factories import from_sequence
-from shufcache.pipeline.iterator import picked
-from shufcache.pipeline.stream import Dataset, Stream
 
 __all__ = ["DataLoader"]
 
@@ -55,9 +66,9 @@ class DataLoader(base.DataLoader[Any]):
         batches = options.get("batch_sampler")
         if not isinstance(sampler := getattr(batches, "sampler", None), _RankSampler):
             return super().__new__(cls)
-        dataset = _Elements(sampler.progress, sampler.progress.upcoming)
+        dataset = _Elements(sampler.loader_state, sampler.loader_state.upcoming)
         kept = {name: options[name] for name in _WORKER_OPTIONS if name in options}
-        return base.DataLoader(dataset, batch_sampler=batches, collate_fn=_Finish(sampler.progress.plan), **kept)
+        return base.DataLoader(dataset, batch_sampler=batches, collate_fn=_Collate(sampler.loader_state.config), **kept)
 
     def __init__(
         self,
@@ -81,7 +92,7 @@ class DataLoader(base.DataLoader[Any]):
                 raise ValueError(f"shufcache's DataLoader does not take this {name}. {cure}")
         if isinstance(options.get("dataset"), _Records):  # Lightning, making a Stream's loader again
             del options["dataset"]
-        collate_fn = collate_fn.given if isinstance(collate_fn, _Finish) else collate_fn
+        collate_fn = collate_fn.given if isinstance(collate_fn, _Collate) else collate_fn
         if collate_fn is not None:
             check.function("collate_fn", collate_fn)
         batch_size = None if batch_size is None else check.integer("batch_size", batch_size, 1)
@@ -94,23 +105,23 @@ class DataLoader(base.DataLoader[Any]):
             num_workers = 1
         self.data = ordered(data, shuffle)
         self.remainder = check.choice("remainder", remainder, ("keep", "drop", "pad"))
-        plan = Plan(self.data, batch_size, check.flag("drop_last", drop_last), collate_fn, remainder)
-        plan.share_marks([_SharedMark() for _ in plan.one_shot_sources])
-        self._progress = progress = Progress(plan)
+        config = LoaderConfig(self.data, batch_size, check.flag("drop_last", drop_last), collate_fn, remainder)
+        config.share_flags(_Shared([0, 0]) for _ in count())
+        self._loader_state = loader_state = LoaderState(config)
         self._persistent: base.DataLoader[Any] | None = None
 
         # Frameworks read the public attributes, and Accelerate builds a loader of its own from them.
         indexed = isinstance(data, Dataset)
         super().__init__(
-            _Elements(progress) if indexed else _Records(progress),
+            _Elements(loader_state) if indexed else _Records(loader_state),
             batch_size,
             num_workers=num_workers,
             drop_last=drop_last,
-            collate_fn=_Finish(plan, lists=not indexed),
+            collate_fn=_Collate(config, lists=not indexed),
             **options,
         )
-        batches = _Batches(_EpochSampler(progress), batch_size, drop_last) if indexed else None
-        vars(self).update(sampler=_RankSampler(progress), batch_sampler=batches)
+        batches = _Batches(_EpochSampler(loader_state), batch_size, drop_last) if indexed else None
+        vars(self).update(sampler=_RankSampler(loader_state), batch_sampler=batches)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("data", "remainder", "collate_fn") and name in vars(self):
@@ -119,36 +130,38 @@ class DataLoader(base.DataLoader[Any]):
 
     def __len__(self) -> int:
         """This rank's batches in a whole epoch, also when a state has shortened the next pass."""
-        length = self._progress.plan.pipeline(_rank()).cardinality
+        length = self._loader_state.config.pipeline(_rank()).cardinality
         if not isinstance(length, int):
             raise NotIndexableError(f"This loader has no length: its Stream is {'endless' if length else 'unsized'}.")
         return length
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         # Nothing starts before the first batch is asked for: Lightning calls iter() first, and then sets the epoch.
-        return self._progress.run(_rank(), self._through_torch if self.num_workers or self.pin_memory else self._here)
+        return self._loader_state.run(
+            _rank(), self._through_torch if self.num_workers or self.pin_memory else self._here
+        )
 
-    def _here(self, job: Job) -> Generator[Any, None, None]:
-        finish = _Finish(self._progress.plan)
-        return (finish(element) for element in self._progress.plan.elements(job, job.start))
+    def _here(self, rank_pass: RankPass) -> Generator[Any, None, None]:
+        convert = _Collate(self._loader_state.config)
+        return (convert(element) for element in self._loader_state.config.elements(rank_pass, rank_pass.start))
 
-    def _through_torch(self, job: Job) -> Generator[Any, None, None]:
-        plan = self._progress.plan
+    def _through_torch(self, rank_pass: RankPass) -> Generator[Any, None, None]:
+        config = self._loader_state.config
         options = {name: getattr(self, name) for name in _WORKER_OPTIONS}
-        if not can_stride(plan.data):
+        if not can_stride(config.data):
             options["num_workers"] = min(self.num_workers, 1)
-        worker: Any = Worker(plan, options["num_workers"])
+        worker: Any = Worker(config, options["num_workers"])
         inner: Any = self._persistent
         if inner is None:
-            finish = _Finish(plan, least=0 if self.pin_memory else _SHARED_BYTES)  # torch pins only tensors
-            inner = base.DataLoader(worker, None, sampler=Tickets(), collate_fn=finish, **options)
+            convert = _Collate(config, least=0 if self.pin_memory else _SHARED_BYTES)  # torch pins only tensors
+            inner = base.DataLoader(worker, None, sampler=WorkerSampler(), collate_fn=convert, **options)
             self._persistent = inner if self.persistent_workers else None
-        inner.sampler.job = job
+        inner.sampler.rank_pass = rank_pass
         for element in inner:
-            if element is End:
+            if element is EndOfEpoch:
                 return
-            yield _tensors(element) if plan.collate is None else element
-            if inner.sampler.job is not job:
+            yield _tensors(element) if config.collate is None else element
+            if inner.sampler.rank_pass is not rank_pass:
                 raise RuntimeError(
                     "A later pass has taken over this loader's persistent workers. For two passes at once, "
                     "make two loaders or set persistent_workers=False."
@@ -163,10 +176,10 @@ class DataLoader(base.DataLoader[Any]):
         >>> next(iter(loader)).tolist() == list(data.epoch(3))
         True
         """
-        self._progress.set_epoch(epoch)
+        self._loader_state.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the batches that the caller has received, as a small JSON-safe dict.
+        """The state after the batches that the caller has received, as a small JSON-safe dict.
 
         >>> first, second = (DataLoader(sc.from_sequence(range(6)), size) for size in (2, 4))
         >>> next(iter(first))
@@ -175,11 +188,11 @@ class DataLoader(base.DataLoader[Any]):
         >>> list(second)
         [tensor([2, 3, 4, 5])]
         """
-        return self._progress.saved(_rank())
+        return self._loader_state.saved(_rank())
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Have the next pass go on from a saved place. Rank 0's state serves every rank, and any number of them."""
-        self._progress.load(_rank(), state_dict)
+        """Have the next pass resume from a saved state. Rank 0's state serves every rank, and any number of them."""
+        self._loader_state.load(_rank(), state_dict)
 
 
 def _rank() -> Rank:
@@ -189,21 +202,21 @@ def _rank() -> Rank:
     return Rank(1, 0)
 
 
-class _Finish:
+class _Collate:
     """The last step for an element, which is a batch already unless `lists` says that it is a list of records."""
 
-    def __init__(self, plan: Plan, lists: bool = False, least: int = 0) -> None:
-        self._plan, self._lists, self._least = plan, lists and plan.batch_size is not None, least
+    def __init__(self, config: LoaderConfig, lists: bool = False, least: int = 0) -> None:
+        self._config, self._lists, self._least = config, lists and config.batch_size is not None, least
 
     @property
     def given(self) -> Callable[[Any], Any] | None:
-        return self._plan.collate
+        return self._config.collate
 
     def __call__(self, element: Any) -> Any:
-        if self.given is None or element is End:
+        if self.given is None or element is EndOfEpoch:
             return _tensors(collate(element) if self._lists else element, self._least)
         try:
-            return self.given(element) if self._lists or self._plan.batch_size is None else element
+            return self.given(element) if self._lists or self._config.batch_size is None else element
         except StopIteration as error:  # which torch would take for the end of the epoch
             raise RuntimeError("collate_fn raised StopIteration.") from error
 
@@ -222,15 +235,11 @@ def _tensors(value: Any, least: int = 0) -> Any:
         return _tensor(value) if value.nbytes >= least else value
     if cls is tuple or cls is list:
         return value if set(map(type, value)) <= {str, bytes, int, float} else cls(map(_tensors, value, repeat(least)))
-    if cls in kinds.REGISTERED:
-        return value
-    if isinstance(value, MutableMapping):
+    if (node := node_of(value)) and node.kind is not dict:
+        return node.build(map(_tensors, node.members(value), repeat(least)))
+    if node and isinstance(value, MutableMapping):  # it keeps its class
         value = copy.copy(value)
         value.update(_tensors(dict(value), least))
-    elif kinds.is_named_tuple(cls) or kinds.is_dataclass(cls):
-        fields = kinds.field_names(cls)
-        extras = kinds.extra_names(value, fields)
-        return kinds.assemble(cls, fields, extras, _tensors(kinds.take_apart(value, fields, extras), least))
     return value
 
 
@@ -257,37 +266,37 @@ def _dtypes(dtype: np.dtype[Any]) -> tuple[np.dtype[Any], np.dtype[Any], torch.d
     return (dtype, np.dtype(f"u{dtype.itemsize}"), target) if dtype.name.startswith(("bfloat", "float8")) else None
 
 
-class _Following:
+class _EpochSettable:
     """A part of the loader on which a framework may set the epoch."""
 
-    def __init__(self, progress: Progress) -> None:
-        self.progress = progress
+    def __init__(self, loader_state: LoaderState) -> None:
+        self.loader_state = loader_state
 
     def set_epoch(self, epoch: int) -> None:
-        self.progress.follow(epoch)
+        self.loader_state.follow(epoch)
 
     def __len__(self) -> int:
-        return len(self.progress.plan.data)
+        return len(self.loader_state.config.data)
 
     def _whole_epoch(self) -> int:
-        """The next epoch, for a framework that deals all of it among the ranks itself."""
-        progress = self.progress
-        if progress.plan.own_shards > 1 and _rank().shards > 1:
+        """The next epoch, for a framework that divides all of it among the ranks itself."""
+        loader_state = self.loader_state
+        if loader_state.config.own_shards > 1 and _rank().shards > 1:
             raise ValueError("This pipeline has a shard(), so prepare() would shard it twice. Remove one of the two.")
-        if progress.loaded and (progress.loaded["taken"] or progress.loaded.get("offset")):
+        if loader_state.loaded and (loader_state.loaded["taken"] or loader_state.loaded.get("offset")):
             raise ValueError(
                 "A loader that went through prepare() cannot start from load_state_dict() in mid-epoch. "
                 "Leave it out of prepare(), or use its set_epoch() and Accelerate's skip_first_batches()."
             )
-        progress.loaded = None
-        return progress.upcoming
+        loader_state.loaded = None
+        return loader_state.upcoming
 
 
-class _RankSampler(_Following, base.DistributedSampler[int]):
+class _RankSampler(_EpochSettable, base.DistributedSampler[int]):
     """This rank's positions. Its base class tells Lightning that the loader is sharded."""
 
     def _positions(self) -> Stream:
-        return self.progress.plan.share(_rank(), from_sequence(range(super().__len__())))
+        return self.loader_state.config.shard(_rank(), from_sequence(range(super().__len__())))
 
     def __len__(self) -> int:
         return len(self._positions())
@@ -296,7 +305,7 @@ class _RankSampler(_Following, base.DistributedSampler[int]):
         return iter(self._positions())
 
 
-class _EpochSampler(_Following, base.Sampler[tuple[int, int]]):
+class _EpochSampler(_EpochSettable, base.Sampler[tuple[int, int]]):
     """Every position, before sharding. Each carries its epoch, which so reaches persistent workers."""
 
     def __iter__(self) -> Iterator[tuple[int, int]]:
@@ -310,7 +319,8 @@ class _Batches(base.BatchSampler):
         self.sampler, self.batch_size, self.drop_last = sampler, batch_size, drop_last
 
     def __len__(self) -> int:
-        return groups(len(self.sampler), self.batch_size or 1, self.drop_last) or 0  # type: ignore[arg-type]
+        size = self.batch_size or 1
+        return int(groups(len(self.sampler), size, size - 1 if self.drop_last else 0))  # type: ignore[arg-type]
 
     def __iter__(self) -> Iterator[list[int]]:
         keys = iter(self.sampler)
@@ -318,71 +328,56 @@ class _Batches(base.BatchSampler):
             yield list(islice(keys, self.batch_size or 1))
 
 
-class _Elements(_Following, base.Dataset[Any]):
+class _Elements(_EpochSettable, base.Dataset[Any]):
     """A Dataset's loader's `dataset`. Given its epoch, here or with each position, it reads whole batches."""
 
-    def __init__(self, progress: Progress, epoch: int | None = None) -> None:
-        self.progress, self._epoch = progress, epoch
+    def __init__(self, loader_state: LoaderState, epoch: int | None = None) -> None:
+        self.loader_state, self._epoch = loader_state, epoch
 
     def __getitem__(self, position: int) -> Any:
-        return self.progress.plan.data.at(position)
+        return self.loader_state.config.data.at(position)
 
     def __getitems__(self, keys: list[Any]) -> Any:
-        plan, epoch = self.progress.plan, self._epoch
+        config, epoch = self.loader_state.config, self._epoch
         if isinstance(keys[0], tuple):
             keys, epoch = [position for position, _ in keys], keys[0][1]
         if epoch is None:  # someone else's loader, with someone else's collate function
             return [self[position] for position in keys]
-        collated = plan.batch_size is not None and plan.collate is None
-        found = picked(plan.data, np.array(keys, np.int64), plan.epoch(epoch), collated)
-        if plan.batch_size is None:
+        collated = config.batch_size is not None and config.collate is None
+        found = read_indices(config.data._op, np.array(keys, np.int64), config.epoch(epoch), collated)
+        if config.batch_size is None:
             return found[0]
-        return found if plan.collate is None else plan.collate(found)
+        return found if config.collate is None else config.collate(found)
 
 
 class _Shared:
-    """A number that workers and their parent all see. A deep copy is shared in its turn, with its own workers."""
+    """Integers that workers and their parent all see. A deep copy is shared in its turn, with its own workers."""
 
-    def __init__(self, number: int | torch.Tensor) -> None:
-        self._tensor = torch.as_tensor(number, device="cpu").share_memory_()  # type: ignore[no-untyped-call]
+    def __init__(self, numbers: list[int] | torch.Tensor) -> None:
+        self._tensor = torch.as_tensor(numbers, device="cpu").share_memory_()  # type: ignore[no-untyped-call]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Shared, (self._tensor,)
 
-    @property
-    def value(self) -> int:
-        return int(self._tensor)
+    def __getitem__(self, index: int) -> int:
+        return int(self._tensor[index])
 
-    @value.setter
-    def value(self, number: int) -> None:
-        self._tensor.numpy()[()] = number  # torch refuses to change a tensor that was made in inference mode
+    def __setitem__(self, index: int, number: int) -> None:
+        self._tensor.numpy()[index] = number  # torch refuses to change a tensor that was made in inference mode
 
 
-class _SharedMark:
-    def __init__(self) -> None:
-        self._latest, self._begun = _Shared(0), _Shared(0)
-
-    def claim(self) -> bool:
-        """Lamport's splitter. Ranks leave a barrier together, and a lock could be neither copied nor pickled."""
-        self._latest.value = os.getpid()
-        if self._begun.value:
-            return False
-        self._begun.value = 1
-        return self._latest.value == os.getpid()
-
-
-class _Records(_Following, base.IterableDataset[Any]):
+class _Records(_EpochSettable, base.IterableDataset[Any]):
     """A Stream's loader's `dataset`: every element, before sharding."""
 
-    def __init__(self, progress: Progress) -> None:
-        self.progress = progress
-        self._epoch = _Shared(progress.upcoming)
+    def __init__(self, loader_state: LoaderState) -> None:
+        self.loader_state = loader_state
+        self._epoch = _Shared([loader_state.upcoming])
 
     def set_epoch(self, epoch: int) -> None:
         super().set_epoch(epoch)
-        self._epoch.value = self._whole_epoch()
+        self._epoch[0] = self._whole_epoch()
 
     def __iter__(self) -> Iterator[Any]:
-        plan, worker = self.progress.plan, base.get_worker_info()
-        run, (turn, turns) = plan.batch_size or 1, (worker.id, worker.num_workers) if worker else (0, 1)
-        yield from strided(plan.data._op, plan.epoch(self._epoch.value), turn * run, turns * run, run)
+        config, worker = self.loader_state.config, base.get_worker_info()
+        run, (turn, turns) = config.batch_size or 1, (worker.id, worker.num_workers) if worker else (0, 1)
+        yield from strided(config.data._op, config.epoch(self._epoch[0]), turn * run, turns * run, run)

@@ -9,7 +9,7 @@ import time
 
 import filelock  # noqa: F401 - shufcache imports these two late, which each forked child would pay for
 
-import shufcache.stores.lmdb  # noqa: F401
+import shufcache._storage.lmdb  # noqa: F401
 from stress.trial import Tally
 
 # How many cases a full run has. For failures and power cuts, a case is a scenario, and each of its calls is tried.

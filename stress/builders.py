@@ -9,8 +9,8 @@ from collections import Counter
 from pathlib import Path
 
 import shufcache as sc
-from shufcache.adapt import lock
-from stress.scenarios import LENGTH, checkpointed, hurried, record
+from shufcache._writing import lock
+from stress.scenarios import LENGTH, checkpointed, record, small_parts
 from stress.trial import Child, Tally, expect
 
 PROCESSES = 16
@@ -69,7 +69,7 @@ def run(cases, seed):
     rng, tally = random.Random(seed), Tally()
     for number in range(cases):
         situation = _SITUATIONS[number % len(_SITUATIONS)]
-        with tempfile.TemporaryDirectory(prefix="shufcache-stress-") as root, hurried(), tally.case(situation):
+        with tempfile.TemporaryDirectory(prefix="shufcache-stress-") as root, small_parts(), tally.case(situation):
             tally[f"rounds with {situation}"] += 1
             _round(Path(root), situation, rng)
     return tally.counts()

@@ -7,7 +7,7 @@ from itertools import product
 from pathlib import Path
 
 import shufcache as sc
-from stress.scenarios import LENGTH, hurried, record, without_syncs
+from stress.scenarios import LENGTH, record, small_parts, without_syncs
 from stress.trial import Child, Tally, expect, limit_memory
 
 _CASES_PER_CHILD = 250
@@ -80,7 +80,7 @@ def _caches(root):
         caches[path] = [record("only", number, ragged) for number in range(LENGTH)]
         if ragged:
             caches[path][30]["bytes"] = random.Random(0).randbytes(5000)  # on LMDB's overflow pages
-        with hurried(), without_syncs():
+        with small_parts(), without_syncs():
             sc.cache(caches[path], path, backend=backend, compression=compression).adapt(progress=False)
     return caches
 

@@ -12,7 +12,7 @@ from stress.scenarios import checkpointed, scenario, stored, watching
 from stress.trial import Tally, expect
 
 
-class _Saboteur:
+class _FaultInjector:
     """Fails one call. A write gets half of its bytes out first."""
 
     def __init__(self, path, target):
@@ -52,7 +52,7 @@ def run(cases, seed):
             for target in count():
                 path = write.root / str(target)
                 write.prepare(path)
-                saboteur = _Saboteur(path, target)
+                saboteur = _FaultInjector(path, target)
                 try:
                     with watching(saboteur), mock.patch.object(lmdb, "open", saboteur.open_lmdb):
                         write.act(path)

@@ -1,4 +1,4 @@
-"""Caches rewritten as docs/internals/format.md says, by none of shufcache's code, with valid checksums."""
+"""Caches rewritten as docs/internals/format.md says, without shufcache's code, with valid checksums."""
 
 import base64
 import hashlib

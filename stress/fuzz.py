@@ -1,6 +1,6 @@
 """Manifests, layouts and bodies that make no sense, under valid checksums.
 
-Reading may give a value or one of shufcache's own errors, and must give the same on the kernel and on its twin.
+Reading may give a value or one of shufcache's own errors, and must give the same on the kernel and on its fallback.
 """
 
 import dataclasses
@@ -25,7 +25,7 @@ import numpy as np
 import zstandard
 
 import shufcache as sc
-from shufcache._native import kernel, twin
+from shufcache._native import fallback, kernel
 from stress.forging import blob, forge, sign, take_apart, varint
 from stress.scenarios import without_syncs
 from stress.trial import Child, Tally, expect, limit_memory
@@ -88,7 +88,7 @@ class Access(enum.Flag):
 
 @contextmanager
 def running_on(implementation):
-    """Has this process use the kernel or the twin for the caches that are opened meanwhile."""
+    """Has this process use the kernel or the fallback for the caches that are opened meanwhile."""
     modules = [module for name, module in sys.modules.items() if name.startswith("shufcache.")]
     with ExitStack() as stack:
         for module in modules:
@@ -265,8 +265,8 @@ def _trials(path, samples, numbers, seed):
             target = _write_case(path, samples, random.Random(f"{seed} {number}"))
             tally[f"in {target}"] += 1
             found = outcomes(path)
-            with running_on(twin):
-                expect((other := outcomes(path)) == found, f"the twin gave\n{other}\nand the kernel\n{found}")
+            with running_on(fallback):
+                expect((other := outcomes(path)) == found, f"the fallback gave\n{other}\nand the kernel\n{found}")
             tally["refused" if isinstance(found[0], type) else "read"] += 1
             if target == "manifests":  # the rest of a manifest is only looked at to decide on a rebuild
                 with without_syncs():

@@ -8,7 +8,7 @@ from unittest import mock
 import numpy as np
 
 from shufcache import sources
-from shufcache.sources import compression, example, text
+from shufcache.sources import _compression, _example, _text
 from stress import samples
 from stress.trial import Child, Tally, expect, limit_memory
 
@@ -67,7 +67,7 @@ def examples(rng):
 
     features = {name: values(rng.randint(0, 3)) for name in rng.sample(["", "a", "ab", "b", "é"], rng.randint(1, 3))}
     payload = mutated(rng, samples.example(features))
-    expected = example.parse(payload)  # protobuf's own reading
+    expected = _example.parse(payload)  # protobuf's own reading
     records, refused = outcome(sources.tfrecord, samples.tfrecords([payload]))
     expect(
         list(map(_comparable, records)) == [_comparable(expected)] * (not refused), f"protobuf differs on {payload!r}"
@@ -86,7 +86,7 @@ def lines(rng):
         expect(refused, f"{data!r} is not {encoding}")
         return True
     expected = [line.removesuffix("\n") for line in io.StringIO(decoded.removeprefix("\ufeff"))]
-    expect("\0" in decoded[:2] or compression.by_content(data) if refused else records == expected, repr(data))
+    expect("\0" in decoded[:2] or _compression.by_content(data) if refused else records == expected, repr(data))
     return refused
 
 
@@ -121,15 +121,15 @@ def archives(rng):
 
 
 def _cases(cases, seed):
-    example.example_class()
+    _example.example_class()
     limit_memory()
     tally = Tally()
     for case in range(cases):
         rng, parser = random.Random(f"{seed} {case}"), (frames, examples, lines, compressed, archives)[case % 5]
         with (
             tally.case(f"{parser.__name__}, seed {seed}, case {case}"),
-            mock.patch.object(compression, "PIECE_BYTES", rng.choice([61, 1 << 20])),
-            mock.patch.object(text, "_RUN_BYTES", rng.choice([8, 1 << 16])),
+            mock.patch.object(_compression, "PIECE_BYTES", rng.choice([61, 1 << 20])),
+            mock.patch.object(_text, "_RUN_BYTES", rng.choice([8, 1 << 16])),
         ):
             tally[f"{parser.__name__} {'refused' if parser(rng) else 'read'}"] += 1
     return tally.counts()

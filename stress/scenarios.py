@@ -10,8 +10,8 @@ from pathlib import Path
 from unittest import mock
 
 import shufcache as sc
-from shufcache import disk
-from shufcache.adapt import writing
+from shufcache._base import disk
+from shufcache._writing import writer
 from stress.trial import expect
 
 LENGTH = 60
@@ -25,10 +25,10 @@ def record(version, number, ragged=True):
     return {"version": version, "number": number, "bytes": noise if number % 2 else noise[:1] * size}
 
 
-def hurried():
+def small_parts():
     """Has a build of a few kilobytes go through all that a long one does: checkpoints, and several parts."""
     return mock.patch.multiple(
-        writing, CHECKPOINT_SECONDS=0, FLUSH_SECONDS=1e9, FLUSH_BYTES=2000, SMALLEST_PART_BYTES=4000
+        writer, CHECKPOINT_SECONDS=0, FLUSH_SECONDS=1e9, FLUSH_BYTES=2000, SMALLEST_PART_BYTES=4000
     )
 
 
@@ -67,10 +67,10 @@ def checkpointed(path):
         progress = json.loads((path / "shufcache.checkpoint").read_bytes())["progress"]
     except FileNotFoundError:
         return 0
-    mark = progress and progress["mark"]
-    while isinstance(mark, list):
-        mark = mark[0]
-    return mark or 0
+    cursor = progress and progress["mark"]
+    while isinstance(cursor, list):
+        cursor = cursor[0]
+    return cursor or 0
 
 
 class _InterruptedError(Exception):
@@ -164,5 +164,5 @@ def scenario(number, rng):
     """Successive numbers go through every kind on both back ends. The rest is drawn."""
     kind, backend = KINDS[number % len(KINDS)], ("flat", "lmdb")[(number + number // len(KINDS)) % 2]
     source = rng.choice(["dataset", "pipeline"] + ["generator"] * (kind != "resume"))
-    with tempfile.TemporaryDirectory(prefix="shufcache-stress-") as root, hurried():
+    with tempfile.TemporaryDirectory(prefix="shufcache-stress-") as root, small_parts():
         yield Scenario(kind, backend, rng.choice([None, "zstd"]), source, rng.random() < 0.7, Path(root))

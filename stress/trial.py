@@ -1,4 +1,4 @@
-"""What every trial uses: a tally of outcomes, and child processes forked from this warm one."""
+"""What every trial uses: a tally of outcomes, and child processes forked from this one, which has the imports."""
 
 import os
 import pickle

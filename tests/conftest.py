@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("tests.support", "tests.cli.shell")
 
-from shufcache.stores.mapped import MappedStore  # noqa: E402
+from shufcache._storage.mapped import MappedStore  # noqa: E402
 from tests import servers  # noqa: E402
 from tests.support import REQUIRE_ALL, require  # noqa: E402
 
@@ -45,3 +45,21 @@ def s3_port(tmp_path_factory):
 @pytest.fixture(params=["flat", "lmdb"])
 def backend(request):
     return request.param
+
+
+@pytest.fixture
+def write(tmp_path):
+    """Makes a file under the test's folder, and gives its path."""
+
+    def write(name, data=b""):
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(data)
+        return path
+
+    return write
+
+
+@pytest.fixture
+def in_the_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)

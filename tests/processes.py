@@ -59,7 +59,7 @@ def wait_until(condition):
 
 
 def snapshot(folder):
-    """The name, time and content of everything beneath a folder."""
+    """The name, time and content of everything under a folder."""
     return {
         os.path.relpath(path, folder): (path.stat().st_mtime_ns, path.is_file() and path.read_bytes())
         for path in sorted(folder.rglob("*"))

@@ -78,7 +78,7 @@ def platform_specifics(file):
 def test_all_that_differs_between_platforms_is_in_one_module():
     package = ROOT / "shufcache"
     found = {file.relative_to(package).as_posix(): platform_specifics(file) for file in package.rglob("*.py")}
-    assert {"fcntl", "os.O_DIRECT", "os.register_at_fork", "sys.platform"} <= found.pop("disk.py")
+    assert {"fcntl", "os.O_DIRECT", "os.register_at_fork", "sys.platform"} <= found.pop("_base/disk.py")
     assert {file: names for file, names in found.items() if names} == {}
 
 
@@ -124,7 +124,7 @@ def test_an_install_from_a_git_url_runs_on_the_kernel(tmp_path):
 
 
 @pytest.mark.packaging
-def test_an_install_without_a_compiler_runs_on_the_twin(dist, tmp_path):
+def test_an_install_without_a_compiler_runs_on_the_fallback(dist, tmp_path):
     [sdist] = dist.glob("*.tar.gz")
     # pip would otherwise keep the wheel that it builds, and could serve it to a later run.
     assert not install_and_run_the_first_snippet(sdist, tmp_path, CC="/bin/false", PIP_NO_CACHE_DIR="1")

@@ -13,8 +13,9 @@ pytestmark = [
 
 # In a process of its own, since forking this one would copy the threads of any framework that it has loaded.
 TRIAL = """
-import importlib, logging, filelock, shufcache.stores.lmdb
-from shufcache import disk, folder
+import importlib, logging, filelock, shufcache._storage.lmdb
+from shufcache._base import disk
+from shufcache._storage import folder
 logging.disable()
 {fault}
 options = dict(mount=False) if sys.argv[1] == "full_disk" else dict()
@@ -48,7 +49,7 @@ FAULTS = {
     "power_cuts": (1, "disk.Appender.sync = disk.Appender.flush"),
     "damage": (20, "sc.Cache.verify = lambda self: []"),
     "builders": (1, "filelock.FileLock.acquire = lambda *arguments, **options: None"),
-    "parsers": (200, "sc.sources.compression.ERRORS = ()"),
+    "parsers": (200, "sc.sources._compression.ERRORS = ()"),
 }
 
 

@@ -6,7 +6,13 @@ on:
   push:
     tags: ["v*"]
   pull_request:
-    paths: [.github/workflows/wheels.yml, MANIFEST.in, pyproject.toml, setup.py, shufcache/_native/**, shufcache/disk.py]
+    paths:
+      - .github/workflows/wheels.yml
+      - MANIFEST.in
+      - pyproject.toml
+      - setup.py
+      - shufcache/_base/disk.py
+      - shufcache/_native/**
   workflow_dispatch:
 
 permissions:

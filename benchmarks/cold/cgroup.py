@@ -8,7 +8,7 @@ from pathlib import Path
 
 @contextmanager
 def limited(size: int) -> Iterator[Path]:
-    """A memory cgroup beneath this process's own."""
+    """A memory cgroup under this process's own."""
     groups = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
     mount, limit = ("memory", "memory.limit_in_bytes") if "memory" in groups else ("", "memory.max")
     path = Path("/sys/fs/cgroup", mount, groups[mount].lstrip("/"), f"shufcache-{os.getpid()}")

@@ -11,10 +11,10 @@ import numpy as np
 import shufcache as sc
 from benchmarks.checks import WrongDataError
 from benchmarks.workloads import BATCH_SIZE, WORKLOADS, Source
-from shufcache.stores import budget
-from shufcache.stores.costs import expected_load
-from shufcache.stores.planner.segments import Geometry
-from shufcache.stores.planner.sizing import Sizing
+from shufcache._storage import budget
+from shufcache._storage.costs import expected_cost
+from shufcache._storage.planner.segments import Geometry
+from shufcache._storage.planner.sizing import WindowSizer
 
 
 @dataclass
@@ -41,7 +41,7 @@ def run(place: Any, memory_budget: int | None, options: Any = None, limit: float
     """Stops after `limit` seconds. A whole epoch must bring each record once, which two sums show in no memory."""
     start = time.perf_counter()
     data = sc.load(place, memory_budget=memory_budget, storage_options=options)
-    store, sizes = data._stored.reader.store, []
+    store, sizes = data._source.reader.store, []
     read = store.read
 
     def counted(reads: Any, *rest: Any) -> None:
@@ -68,11 +68,11 @@ def run(place: Any, memory_budget: int | None, options: Any = None, limit: float
 
 def _predicted(store: Any, memory_budget: int, count: int) -> tuple[float, float]:
     """Requests and bytes for the data files, with the gap that the planner measured."""
-    sizing = Sizing(store, geometry := Geometry(store), memory_budget)
+    sizing = WindowSizer(store, geometry := Geometry(store), memory_budget)
     window = sizing.most if sizing.is_worth_growing else sizing.steady
     whole, rest = divmod(count, window)
     requests = size = 0.0
     for times, records in [(whole, window), (rest > 0, max(rest, 1))]:
-        load = expected_load(records, geometry.record_size, store.size, sizing.limits.gap)
-        requests, size = requests + times * (load.jumps + load.size / sizing.request_bytes), size + times * load.size
+        cost = expected_cost(records, geometry.record_size, store.size, sizing.limits.gap)
+        requests, size = requests + times * (cost.seeks + cost.size / sizing.request_bytes), size + times * cost.size
     return requests, size

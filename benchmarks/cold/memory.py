@@ -8,15 +8,18 @@ from unittest import mock
 from benchmarks.cold import epochs
 from benchmarks.harness import Child, evict
 from benchmarks.report import Findings, Verdict
-from shufcache.stores.local import Store
-from shufcache.stores.planner.sizing import Sizing
+from shufcache._storage.local import LocalStore
+from shufcache._storage.planner.sizing import WindowSizer
 
 BUDGETS, SLACK, SECONDS = (32 * 10**6, 256 * 10**6), 100e6, 8
 
 
 def _read(path: str, budget: int) -> None:
     """At its hungriest: never handing over to the page cache, and always growing its windows."""
-    with mock.patch.object(Store, "is_warm", lambda *_: False), mock.patch.object(Sizing, "is_worth_growing", True):
+    with (
+        mock.patch.object(LocalStore, "is_warm", lambda *_: False),
+        mock.patch.object(WindowSizer, "is_worth_growing", True),
+    ):
         epochs.run(path, budget, limit=SECONDS)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks.cold import epochs
 from benchmarks.harness import seconds
 from benchmarks.report import Findings, Verdict, rounded
-from shufcache.stores.local import Store
+from shufcache._storage.local import LocalStore
 
 SEEK_SECONDS, BYTES_A_SECOND = 0.008, 150e6
 
@@ -42,16 +42,16 @@ class Disk:
 
 
 def measure(folder: Path, args: Namespace) -> Findings:
-    info, disk, read = epochs.build("image", args.scale, folder).info(), Disk(), Store.read
+    info, disk, read = epochs.build("image", args.scale, folder).info(), Disk(), LocalStore.read
 
-    def slowly(store: Store, reads: Any, *rest: Any) -> None:
+    def slowly(store: LocalStore, reads: Any, *rest: Any) -> None:
         for offset, size, _ in reads.requests.tolist():
             disk.serve(reads.file, offset, size)
         read(store, reads, *rest)
 
     size, numbers = info.nbytes // info.count, np.random.default_rng(0).permutation(info.count)[:200].tolist()
     naive = len(numbers) / seconds(lambda: [disk.serve("", number * size, size) for number in numbers])
-    with mock.patch.multiple(Store, read=slowly, is_warm=lambda *_: False):
+    with mock.patch.multiple(LocalStore, read=slowly, is_warm=lambda *_: False):
         epoch = epochs.run(folder, max(info.nbytes // 8, 10**6))
     yield "spinning disk: records a second, and with one seek each", f"{rounded(epoch.rate)}, {rounded(naive)}"
     yield f"spinning disk: {epochs.MODEL}", epoch.beside_model()

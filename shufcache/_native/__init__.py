@@ -1,4 +1,4 @@
-"""Chooses the C kernel, or its NumPy twin where the kernel was not built or SHUFCACHE_NO_NATIVE is set."""
+"""Chooses the C kernel, or its NumPy fallback where the kernel was not built or SHUFCACHE_NO_NATIVE is set."""
 
 import os
 from importlib import import_module
@@ -10,6 +10,6 @@ NATIVE = os.environ.get("SHUFCACHE_NO_NATIVE", "") in ("", "0") and find_spec(f"
 if TYPE_CHECKING:
     from shufcache._native import _kernel as kernel
 else:
-    kernel = import_module(f"{__name__}.{'_kernel' if NATIVE else 'twin'}")
+    kernel = import_module(f"{__name__}.{'_kernel' if NATIVE else 'fallback'}")
 
 __all__ = ["NATIVE", "kernel"]

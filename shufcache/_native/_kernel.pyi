@@ -1,4 +1,4 @@
-"""The kernel's interface. The twin gives the same results, but lacks `crc32c` and the shortcut `unframe`."""
+"""The kernel's interface. The fallback gives the same results, but lacks `crc32c` and the shortcut `unframe`."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
@@ -26,7 +26,7 @@ def damaged(buffers: Buffers, spans: Ints, /) -> NDArray[np.bool_]:
     """Which spans lie outside their buffer or fail their checksum."""
 
 def scatter(source: NDArray[np.uint8], offset: int, moves: Ints, targets: Buffers, /) -> None:
-    """Copy pieces of a file, of which `source` is the stretch from `offset` on.
+    """Copy pieces of a file, of which `source` is the range from `offset` on.
 
     `moves` has a row of (offset in the file, size, target, offset in the target) for each. One that `source` does not
     hold whole is left out.
@@ -42,9 +42,9 @@ def read(
     as its offset is. Where the file ends inside it, a part of it is then written.
     """
 
-def gather(
+def encode_many(
     items: Iterator[tuple[Any, int, Any]],
-    nothing: object,
+    skipped: object,
     bodies: list[bytes],
     reached: list[tuple[Any, int]],
     size: int,
@@ -55,22 +55,22 @@ def gather(
     trail: list[tuple[Any, int]],
     /,
 ) -> bool | tuple[Any, bytes | BaseException]:
-    """Encode items of (mark, number, record) into `bodies`, for about `size` bytes or `seconds`.
+    """Encode items of (cursor, number, record) into `bodies`, for about `size` bytes or `seconds`.
 
-    A record that is `nothing` is passed over. However the call ends, `reached[0]` is the last mark that was dealt
-    with and the number of bodies up to it. Returns whether items may be left; or, at a record that adds to `headers`
-    or cannot be encoded, its mark with its body or its error. An error of `items` is raised.
+    A record that is `skipped` is passed over. However the call ends, `reached[0]` is the last item's cursor
+    and the number of bodies up to it. Returns whether items may be left; or, at a record that adds to `headers`
+    or cannot be encoded, its cursor with its body or its error. An error of `items` is raised.
 
     A body is `headers[layout]`, then the record's values. A record's error is OverflowError past the size limit and
     RecursionError past the nesting limit. On any error, `trail` gains (container, position) for each step to the
-    culprit, innermost first.
+    failing value, innermost first.
     """
 
 def unframe(data: bytes | memoryview, parse: bool, /) -> tuple[list[Any], int]:
     """The records of the whole and intact TFRecord frames that `data` begins with, and the size of those frames.
 
     A record is its payload, or with `parse` the features of a tf.train.Example by sorted name. Parsing stops before
-    any payload that is not spelled as protobuf writes an Example.
+    any payload that is not encoded as protobuf writes an Example.
     """
 
 def compile(trees: tuple[Tree, ...], tables: Ints, /) -> Any:

@@ -1,4 +1,4 @@
-"""The values and limits that the kernel, its twin and their callers share."""
+"""The values and limits that the kernel, its fallback and their callers share."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -62,7 +62,7 @@ def malformed() -> CorruptCacheError:
     return CorruptCacheError("its bytes do not fit its layout")
 
 
-class Cursor:
+class ByteReader:
     """Reads stored bytes from the front, and refuses to pass their end."""
 
     def __init__(self, data: bytes | memoryview) -> None:

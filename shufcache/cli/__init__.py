@@ -1,8 +1,8 @@
-"""The `shufcache` command. `commands.py` declares it, and `running.py` decides how it ends."""
+"""The `shufcache` command. `interface.py` declares it, and `running.py` decides how it ends."""
 
 from typing import NoReturn
 
-from shufcache.cli.commands import commands
+from shufcache.cli.interface import commands
 from shufcache.cli.running import run
 
 __all__ = ["main"]

@@ -8,15 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from shufcache.build import Build
-from shufcache.cache import CacheInfo, load
+from shufcache._api.factories import load
+from shufcache._cache.info import CacheInfo
+from shufcache._records.codec.decoder import Decoder
+from shufcache._storage.build import Build
+from shufcache._storage.folder import CHECKPOINT, Folder
+from shufcache._storage.manifest import Manifest
+from shufcache._storage.url import Url, is_url
 from shufcache.cli import terminal
 from shufcache.cli.reading import Epoch
-from shufcache.codec.decoder import Decoder
 from shufcache.errors import CorruptCacheError, FormatVersionError, NotAdaptedError, ShufcacheError
-from shufcache.folder import CHECKPOINT, Folder
-from shufcache.manifest import Manifest
-from shufcache.url import Url, is_url
 
 _SAMPLE_RECORDS, _SAMPLE_BYTES = 100, 32 << 20
 _LISTED = 10
@@ -40,7 +41,7 @@ def facts(cache: str) -> Facts:
     }
     try:
         data = load(cache)
-        return found | _of_build(data.info(), data._stored.reader.build)
+        return found | _of_build(data.info(), data._source.reader.build)
     except NotAdaptedError:
         problem = "It is being written now, or its writer was stopped: then the same command completes it."
         return found | _of_checkpoint(Folder(cache).checkpoint()) | {"state": "unfinished", "problems": [problem]}
@@ -64,8 +65,8 @@ def _of_build(info: CacheInfo, build: Build) -> Facts:
     except ShufcacheError:  # a library is missing, which the types alone do not need
         shapes, sampled = {}, 0
     found |= {"state": "damaged" if problems else "complete", "sampled": sampled}
-    if isinstance(build.home, Folder) and CHECKPOINT in build.home.names():
-        checkpoint = build.home.checkpoint()
+    if isinstance(build.location, Folder) and CHECKPOINT in build.location.names():
+        checkpoint = build.location.checkpoint()
         if checkpoint and checkpoint.build != build.manifest.build:
             problems.append("A new build has been begun beside this one, and is not finished.")
     return (

@@ -11,12 +11,13 @@ from typing import Any
 import click
 
 from shufcache import sources
-from shufcache.globs import matched, pattern_texts
-from shufcache.pipeline.steps import step
-from shufcache.pipeline.stream import Stream
-from shufcache.sources.names import format_of, is_image_name
-from shufcache.sources.paths import in_folder, spelled_out
-from shufcache.url import is_url
+from shufcache._api.pipelines import Stream
+from shufcache._engine.calls import call_of
+from shufcache._engine.op import Identity
+from shufcache._files.names import format_of, is_image_name
+from shufcache._files.patterns import expand_ranges, matched, pattern_texts
+from shufcache._storage.url import is_url
+from shufcache.sources._paths import in_folder
 
 _READERS: dict[str, Callable[..., Stream]] = {
     "text": sources.text_lines,
@@ -50,7 +51,7 @@ def opened(patterns: Sequence[str], format: str | None, encoding: str | None, ra
             sys.stdin.buffer if name == "-" else stack.enter_context(open(name, "rb")), format, encoding, raw
         )
         # Nothing tells one pipe's bytes from another's, so this step makes the cache stale for every later source.
-        yield Stream(source._op, step("piped", format=format, once=secrets.token_hex(8)), [source])
+        yield source._then(call_of("piped", format=format, once=secrets.token_hex(8)), Identity(), as_stream=True)
 
 
 def _is_pipe(pattern: str) -> bool:
@@ -75,7 +76,7 @@ def _source(patterns: Any, format: str, encoding: str | None, raw: bool) -> Stre
 
 def _format_by_name(patterns: Sequence[str]) -> str:
     examples: dict[str, str] = {}
-    for pattern in spelled_out(pattern_texts(patterns)):
+    for pattern in expand_ranges(pattern_texts(patterns)):
         examples = (_formats_in(pattern) if os.path.isdir(pattern) else _formats_of(matched(pattern)[0])) | examples
     if len(examples) > 1:
         (one, first), (other, second), *_ = sorted(examples.items())

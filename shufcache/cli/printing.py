@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from shufcache.adapt.progress import progress_bar
+from shufcache._base.progress import progress_bar
+from shufcache._export.jsonl import Json, json_bytes
 from shufcache.cli.reading import Epoch
-from shufcache.cli.running import remark
+from shufcache.cli.running import report
 from shufcache.cli.terminal import say_lines
-from shufcache.exporting.jsonl import Json, json_bytes
 
 
 class _Shown(Json):
@@ -59,7 +59,7 @@ class Lines:
     def _warn(self, fault: str) -> None:
         if not self._warned:
             self._warned = True
-            remark(f"A record {fault}. --json prints each record exactly, on one line.")
+            report(f"A record {fault}. --json prints each record exactly, on one line.")
 
 
 def print_records(epoch: Epoch, limit: int | None, as_json: bool) -> None:

@@ -2,31 +2,33 @@
 
 from collections.abc import Iterator
 
-import numpy as np
+from shufcache._api.factories import load
+from shufcache._api.pipelines import Dataset
+from shufcache._base.progress import progress_bar
+from shufcache._cache.source import CacheSource
+from shufcache._engine.calls import call_of
+from shufcache._engine.context import new_pass
+from shufcache._engine.indices import Block, consecutive
+from shufcache._records.codec.plain import PlainRebuilder
+from shufcache._storage.build import Build
+from shufcache._storage.folder import Folder
+from shufcache._storage.local import LocalStore
+from shufcache._storage.remote import RemoteStore
 
-from shufcache.adapt.progress import progress_bar
-from shufcache.build import Build
-from shufcache.cache import load
-from shufcache.codec.plain import PlainRebuilder
-from shufcache.folder import Folder
-from shufcache.pipeline.ops import Block, When
-from shufcache.pipeline.steps import step
-from shufcache.pipeline.stream import Dataset
-from shufcache.reader import Stored
-from shufcache.stores.local import Store
-from shufcache.stores.remote import RemoteStore
-
-_FIRST_BLOCK, _LARGEST_BLOCK = 16, 8192
+_LARGEST_BLOCK = 8192
 
 
 def find(cache: str) -> Build:
-    return load(cache)._stored.reader.build
+    return load(cache)._source.reader.build
 
 
 def damaged(build: Build) -> Iterator[int]:
     """What `Cache.verify` lists, part by part so that there is progress to show."""
-    home, parts = build.home, build.manifest.parts
-    stores = [Store(home.path, [part]) if isinstance(home, Folder) else RemoteStore(home, [part]) for part in parts]
+    location, parts = build.location, build.manifest.parts
+    stores = [
+        LocalStore(location.path, [part]) if isinstance(location, Folder) else RemoteStore(location, [part])
+        for part in parts
+    ]
     first = done = 0
     with progress_bar(None, "verify", "B", build.store.size) as show:
         for store in stores:
@@ -39,18 +41,13 @@ class Epoch:
     """One epoch of a build, in the order that `load` gives it. With no seed, in stored order."""
 
     def __init__(self, build: Build, seed: int | None, epoch: int = 0, budget: int | None = None) -> None:
-        self._stored = Stored(build.home, lambda: build, budget)
-        self.reader = self._stored.bind(build, PlainRebuilder)
-        stored = Dataset(self._stored, step("cache"))
+        self._source = CacheSource(build.location, lambda: build, budget, call_of("cache"))
+        self.reader = self._source.bind(build, PlainRebuilder)
+        stored = Dataset(self._source)
         self.records = stored if seed is None else stored.shuffle(seed=seed).epoch(epoch)
 
     def runs(self, count: int) -> Iterator[list[object]]:
         """The first `count` records in short lists, which spares a call for each record."""
-        return self._stored.runs(self._blocks(count), When(0))
-
-    def _blocks(self, count: int) -> Iterator[Block]:
-        start, size = 0, _FIRST_BLOCK
-        while start < count:
-            positions = np.arange(start, min(start + size, count), dtype=np.int64)
-            yield Block(self.records._op.route(positions, 0, When(0))[1], 0)
-            start, size = start + size, min(2 * size, _LARGEST_BLOCK)
+        op, context = self.records._op, new_pass(0)
+        blocks = (Block(op.route(block, context)[1], 0) for block in consecutive(0, count, largest=_LARGEST_BLOCK))
+        return self._source.runs(blocks, context)

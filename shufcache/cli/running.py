@@ -1,4 +1,4 @@
-"""How a command speaks and ends: one line for each remark or mistake, and silence at Ctrl-C or a closed pipe."""
+"""A command's messages and exit status: one line for each warning or error, and silence at Ctrl-C or a closed pipe."""
 
 import logging
 import os
@@ -11,13 +11,13 @@ from typing import NoReturn
 
 import click
 
-from shufcache.adapt import log
+from shufcache._base import log
 from shufcache.cli.terminal import say
 from shufcache.errors import ShufcacheError
 
 _CLOSED_PIPE = 141  # what a shell reports for a tool that SIGPIPE ends
 
-# The library's messages name their cures in Python. These are the same cures for the shell.
+# The library's messages suggest fixes in Python. These are the same fixes for the shell.
 _REWORDED = {
     r"its source pipeline had .* where this one has .piped\(.*": "input from a pipe is always new.",
     r"it was built without depends_on": "it was not built from these files",
@@ -56,19 +56,19 @@ def reworded(text: str) -> str:
     return text
 
 
-def remark(message: object) -> None:
+def report(message: object) -> None:
     say("shufcache: " + reworded(re.sub(r"\s*\n\s*", " ", str(message).strip())), err=True)
 
 
-class _Remarks(logging.Handler):
+class _ReportHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        remark(record.getMessage())
+        report(record.getMessage())
 
 
 def run(commands: click.Group) -> NoReturn:
-    log.addHandler(_Remarks())
+    log.addHandler(_ReportHandler())
     log.propagate = False
-    warnings.showwarning = lambda message, *_, **__: remark(message)
+    warnings.showwarning = lambda message, *_, **__: report(message)
     try:
         status = _status(commands)
     except BrokenPipeError:
@@ -100,12 +100,12 @@ def _status(commands: click.Group) -> int:
     except click.UsageError as error:
         message = error.format_message().rstrip()
         stop = "" if message.endswith((".", "?", "?)")) else "."
-        remark(f"{message}{stop} See `{error.ctx.command_path if error.ctx else 'shufcache'} --help`.")
+        report(f"{message}{stop} See `{error.ctx.command_path if error.ctx else 'shufcache'} --help`.")
         return error.exit_code
     except BrokenPipeError:
         raise
     except (ShufcacheError, OSError, ValueError, ImportError, MemoryError) as error:
-        remark(_explained(error))
+        report(_explained(error))
         return 1
 
 

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import example, given, settings
 
 import shufcache as sc
+from shufcache._export.shards import FORMATS
 from shufcache.cli import describing, printing, reading
-from shufcache.exporting.shards import FORMATS
-from tests.codec.values import RECORDS
+from tests.records.codec.values import RECORDS
 
 
 def exported(data, path, format):

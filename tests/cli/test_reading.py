@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import shufcache as sc
-from shufcache import kinds
-from shufcache.adapt import writing
+from shufcache._records import kinds
+from shufcache._writing import writer
 from tests import servers
 from tests.cli.shell import environment, lines, mistake, output, run
 from tests.support import require
@@ -51,7 +51,7 @@ def test_text_is_utf_8_whatever_the_locale():
 
 
 @pytest.mark.parametrize("text", ["a\nb", "\ud800"], ids=ascii)
-def test_text_that_a_line_cannot_hold_is_remarked_on(text):
+def test_text_that_a_line_cannot_hold_gives_a_warning(text):
     make([text] * 100)
     status, _, errors = run("cat c")
     assert status == 0 and errors.count("\n") == 1 and "--json" in errors
@@ -145,7 +145,7 @@ def test_info_shows_the_sizes_that_records_share():
 
 
 def test_verify_lists_the_damaged_records_of_every_part(monkeypatch):
-    monkeypatch.setattr(writing, "SMALLEST_PART_BYTES", 1)
+    monkeypatch.setattr(writer, "SMALLEST_PART_BYTES", 1)
     data = make([bytes([number]) * 300_000 for number in range(8)])
     assert run("verify c")[:2] == (0, "") and data.info().parts > 1
     for path in Path("c").glob("*.flat"):

@@ -125,7 +125,7 @@ def test_a_failed_export_leaves_the_old_one_as_it_was(out, format, error):
 
 DIE_AT_A_STEP = """
     import filelock  # now, since some of its releases remove files of their own as they load
-    from shufcache import disk
+    from shufcache._base import disk
     left = int(sys.argv[2])
 
     def deadly(call):

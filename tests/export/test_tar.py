@@ -9,7 +9,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import shufcache as sc
-from shufcache.exporting.tar import header
+from shufcache._export.tar import header
 from tests.support import assert_same, require
 
 

@@ -8,7 +8,7 @@ import google_crc32c
 import numpy as np
 import pytest
 
-from shufcache._native import twin
+from shufcache._native import fallback
 from shufcache._native import types as op
 from shufcache._native.types import Tree
 from tests.support import assert_same
@@ -17,9 +17,9 @@ EXTREMES = [-(2**63), -(2**32), -5, -1, 0, 1, 3, 4, 2**31, 2**32, 2**63 - 4, 2**
 INT_ROW = Tree(op.TUPLE, children=(Tree(op.ARRAY, np.dtype("<i8")),))
 
 
-@pytest.fixture(params=["kernel", "twin"])
+@pytest.fixture(params=["kernel", "fallback"])
 def either(request):
-    return twin if request.param == "twin" else request.getfixturevalue("kernel")
+    return fallback if request.param == "fallback" else request.getfixturevalue("kernel")
 
 
 def buffer(data):
@@ -73,8 +73,8 @@ def test_both_locate_alike_in_random_and_cut_indexes(kernel):
         parts = np.array([(first, rng.choice([0, 0, 1, 20, 2**61]), rng.getrandbits(32)) for first in firsts])
         indexes = tuple(buffer(rng.randbytes(rng.randrange(200))) for _ in firsts)
         numbers = np.array([*range(50), 2**62])
-        assert_same(kernel.locate(parts, indexes, numbers), twin.locate(parts, indexes, numbers))
-        assert_same(kernel.locate(parts, indexes, 7), twin.locate(parts, indexes, 7))
+        assert_same(kernel.locate(parts, indexes, numbers), fallback.locate(parts, indexes, numbers))
+        assert_same(kernel.locate(parts, indexes, 7), fallback.locate(parts, indexes, 7))
 
 
 @pytest.mark.parametrize("position", [-1, 1025, 1055, 2**62])

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import shufcache as sc
-from shufcache.adapt import writing
+from shufcache._writing import writer
 from stress.forging import take_apart
-from tests.codec.values import Sample, assert_round_trip, stored
+from tests.records.codec.values import Sample, assert_round_trip, stored
 from tests.support import assert_same
 
 
@@ -80,7 +80,7 @@ def test_a_flip_before_inside_or_after_a_large_value_is_seen_by_every_way_of_rea
 
 @pytest.mark.parametrize("chunk_bytes", [1, 200, 1 << 20])
 def test_no_record_is_lost_or_repeated_where_a_chunk_ends_or_a_layout_begins(chunk_bytes, monkeypatch):
-    monkeypatch.setattr(writing, "FLUSH_BYTES", chunk_bytes)
+    monkeypatch.setattr(writer, "FLUSH_BYTES", chunk_bytes)
     records = [{f"key {number // 7}": number} if number % 5 else number for number in range(300)]
 
     def kept(record):

@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 
-from shufcache import disk
+from shufcache._base import disk
 from shufcache._native import NATIVE, kernel
 
 CONTENT = random.Random(0).randbytes(10_000)

@@ -131,7 +131,7 @@ class Tripwire:
         return record
 
 
-def test_adapt_goes_on_from_any_record_and_opens_no_finished_file(case, opened, tmp_path, small_pieces):
+def test_adapt_resumes_from_any_record_and_opens_no_finished_file(case, opened, tmp_path, small_pieces):
     wire = Tripwire(case.kind.number)
     for first in case.numbers:
         cache = case.source().map(wire).cache(tmp_path / f"cache-{first}")
@@ -156,12 +156,12 @@ def test_a_seeded_map_gets_the_same_draws_after_an_interruption(case, tmp_path):
         assert list(source.cache(tmp_path / "cache").adapt().unshuffled()) == expected
 
 
-def test_a_killed_adapt_goes_on(write, tmp_path):
+def test_a_killed_adapt_resumes(write, tmp_path):
     for n in range(5):
         write(f"set/{n}.txt", b"".join(b"%d\n" % line for line in range(1000 * n, 1000 * n + 1000)))
     code = """
-        from shufcache.adapt import writing
-        writing.CHECKPOINT_SECONDS, writing.FLUSH_BYTES = 0, 10_000
+        from shufcache._writing import writer
+        writer.CHECKPOINT_SECONDS, writer.FLUSH_BYTES = 0, 10_000
         def number(line):
             if sys.argv[3:] == [line]:
                 open(sys.argv[2] + ".reached", "w").close()
@@ -178,7 +178,7 @@ def test_a_killed_adapt_goes_on(write, tmp_path):
     assert (list(map(int, opened)), json.loads(numbers)) == ([3, 4], list(range(5000)))
 
 
-def test_a_bad_file_leaves_no_cache_and_a_mended_one_loses_nothing(write, tmp_path):
+def test_a_bad_file_leaves_no_cache_and_a_repaired_one_loses_nothing(write, tmp_path):
     write("a.jsonl", b"1\n2\n")
     write("b.jsonl", b"3\n{\n5\n")
     with pytest.raises(ValueError, match="line 2"):

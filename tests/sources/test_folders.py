@@ -1,6 +1,5 @@
 """Which files a pattern means, and the sources that have a record for each."""
 
-import glob
 import os
 import tempfile
 from functools import partial
@@ -8,8 +7,8 @@ from functools import partial
 import pytest
 
 import shufcache as sc
+from shufcache._files.names import format_of
 from shufcache.sources import files, image_folder, text_lines
-from shufcache.sources.names import format_of
 
 pytestmark = pytest.mark.usefixtures("in_the_folder")
 
@@ -92,52 +91,6 @@ def test_a_cache_inside_its_own_source_folder_is_no_part_of_it(write):
         assert paths(files("set").cache("set/cache").adapt(force=force)) == ["set/a"]
 
 
-def test_links_are_followed_but_not_in_circles_and_a_dangling_one_is_told(write):
-    write("set/a")
-    write("elsewhere/b")
-    os.symlink("../elsewhere", "set/link")
-    os.symlink("..", "set/link/up")
-    assert paths(files("set")) == ["set/a", "set/link/b"]
-    os.symlink("nowhere", "set/gone")
-    with pytest.raises(FileNotFoundError, match="gone"):
-        files("set").cache().adapt()
-
-
-@pytest.mark.parametrize("patterns", ["set", "set/**", "set/**/*", "**/a", "set/*/a", ["set/v1/a", "set/v1/../v1/a"]])
-def test_a_folder_that_can_be_reached_in_several_ways_is_read_once(write, patterns):
-    write("set/v1/a")
-    os.symlink("v1", "set/latest")
-    for circle in ("here", "again"):
-        os.symlink(".", f"set/v1/{circle}")
-    assert paths(files(patterns)) == ["set/v1/a"]
-
-
-def test_two_links_to_one_file_are_two_files(write):
-    write("blob", b"equal")
-    for name in ("a.txt", "b.txt"):
-        os.symlink("blob", name)
-    assert list(text_lines("*.txt")) == ["equal", "equal"]
-
-
-@pytest.mark.parametrize("pattern", ["*.txt", "**/*.txt", "{0..1}.txt"])
-def test_a_glob_does_not_pass_over_a_dangling_link(write, pattern):
-    write("0.txt", b"here")
-    os.symlink("nowhere", "1.txt")
-    with pytest.raises(FileNotFoundError, match=r"The link '1\.txt' leads to no file"):
-        text_lines(pattern)
-
-
-@pytest.mark.parametrize(
-    "pattern", ["**", "**/*.txt", "s/**", "s/**/a.txt", "*/**/d/*", "**/d/**", "s/**/**/a*", "s/**/.h*", "s/d**/*"]
-)
-def test_a_glob_matches_what_the_glob_module_does(write, tmp_path, pattern):
-    for name in ("a.txt", "s/a.txt", "s/.h", "s/.git/a.txt", "s/d/a.txt", "s/d/d/b", "s/[x]/d/a.txt", "s/[x]/.h"):
-        write(name)
-    for spelled in (pattern, f"./{pattern}", os.path.join(glob.escape(str(tmp_path)), pattern)):
-        expected = {os.path.normpath(path) for path in glob.glob(spelled, recursive=True) if os.path.isfile(path)}
-        assert [record["path"] for record in files(spelled)] == sorted(expected)
-
-
 def test_no_pattern_reads_the_files_of_a_cache(write):
     write("set/sub/a", b"1")
     for pattern in ("set/**", "set/**", "set/*/*"):
@@ -147,7 +100,7 @@ def test_no_pattern_reads_the_files_of_a_cache(write):
 
 
 @pytest.mark.parametrize(("pattern", "left_out"), [("set", "b.json"), ("set/*.jsonl", "parts.jsonl")])
-def test_what_a_pattern_leaves_out_is_told(write, caplog, pattern, left_out):
+def test_what_a_pattern_leaves_out_is_reported(write, caplog, pattern, left_out):
     for name in ("a.jsonl", "a.idx", "b.json", "parts.jsonl/c.jsonl"):
         write(f"set/{name}", b"1")
     assert len(list(sc.sources.jsonl(["set", "set/b.json", "set/**/*l"]))) == 3 and not caplog.messages
@@ -204,14 +157,3 @@ def test_images_without_class_folders_are_refused(write):
     write("set/a.jpg")
     with pytest.raises(FileNotFoundError, match="a folder for each class"):
         image_folder("set")
-
-
-def test_circles_of_links_repeat_nothing_in_list_files_or_depends_on(write):
-    write("set/a.txt")
-    os.symlink(".", "set/self")
-    os.symlink(".", "set/again")
-    assert list(sc.list_files("set/**/*.txt")) == [os.path.join("set", "a.txt")]
-    sc.cache([1], "cache", depends_on="set/**/*.txt").adapt()
-    assert sc.cache([1], "cache", depends_on="set/**/*.txt").adapted
-    write("set/sub/b.txt")
-    assert not sc.cache([1], "cache", depends_on="set/**/*.txt").adapted

@@ -110,7 +110,7 @@ def test_columns_of_one_name_are_refused_since_one_would_be_lost(tmp_path):
         list(parquet(tmp_path))
 
 
-def test_a_pipe_and_a_missing_pyarrow_are_told_at_once(write, monkeypatch):
+def test_a_pipe_and_a_missing_pyarrow_are_reported_at_once(write, monkeypatch):
     with pytest.raises(TypeError, match="Give its path"):
         parquet(io.BytesIO())
     monkeypatch.setitem(sys.modules, "pyarrow", None)

@@ -55,7 +55,7 @@ def test_what_is_no_sample_breaks_none(caplog):
     assert caplog.messages == ["Members of '<file>' that have no extension, and so are in no sample: 1."]
 
 
-def test_scattered_members_are_told_once_and_a_key_that_recurs_whole_is_not(caplog):
+def test_scattered_members_are_reported_once_and_a_key_that_recurs_whole_is_not(caplog):
     assert read(archive(MEMBERS * 2)) == SAMPLES * 2
     assert not caplog.messages
     assert len(read(archive(MEMBERS[::2] + MEMBERS[1::2]))) == 4
@@ -99,7 +99,7 @@ def test_a_damaged_header_does_not_end_the_archive_quietly(header, problem):
         read(data[:1536] + header + data[2048:])
 
 
-def test_damaged_compression_keeps_its_own_words():
+def test_damaged_compression_keeps_its_own_message():
     with pytest.raises(ValueError, match="gzip data is cut"):
         read(gzip.compress(archive(MEMBERS), 0)[:1800])
 

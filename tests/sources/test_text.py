@@ -35,7 +35,7 @@ def test_lines_are_those_of_open_wherever_the_pieces_end(small_pieces, text, enc
 
 
 @pytest.mark.parametrize(("data", "lines"), [(b"", []), (b"\n", [""]), (b"\xef\xbb\xbf", []), (b"BZh9 x", ["BZh9 x"])])
-def test_the_smallest_files_are_read_and_one_with_no_record_is_told(write, caplog, data, lines):
+def test_the_smallest_files_are_read_and_one_with_no_record_is_reported(write, caplog, data, lines):
     assert list(text_lines(write("a.txt", data))) == lines
     assert ("hold no records: 1, such as" in caplog.text) == (lines == [])
 
@@ -75,7 +75,7 @@ def test_a_name_that_claims_a_compression_is_held_to_it(write):
 
 
 @pytest.mark.parametrize("before", [0, 3, 100_000])
-def test_a_wrong_encoding_is_told_with_the_line_and_the_offset(write, before):
+def test_a_wrong_encoding_is_reported_with_the_line_and_the_offset(write, before):
     path = write("a.txt", b"ok\r\n" * before + "café\n".encode("cp1252"))
     with pytest.raises(ValueError, match=rf"a\.txt', at line {before + 1}: byte {4 * before + 3} is not valid utf-8"):
         list(text_lines(path))

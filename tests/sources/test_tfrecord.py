@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from shufcache._native import NATIVE, kernel
 from shufcache.sources import tfrecord
-from shufcache.sources.example import example_class
+from shufcache.sources._example import example_class
 from stress import parsers
 from stress.samples import TFRECORD_COMPRESSORS, checked, example, field, tfrecords, varint
 from tests.processes import run
@@ -68,7 +68,7 @@ def test_a_length_that_spells_a_compression_is_still_a_length(write, size):
     assert list(tfrecord(write("a", tfrecords([bytes(size)])), parse=False)) == [bytes(size)]
 
 
-@pytest.mark.skipif(not NATIVE, reason="the twin leaves all of it to protobuf")
+@pytest.mark.skipif(not NATIVE, reason="the fallback leaves all of it to protobuf")
 def test_the_kernel_itself_reads_what_protobuf_writes():
     frames = tfrecords([example_class().FromString(example(RECORD)).SerializeToString(), b""])
     assert_same(kernel.unframe(frames + b"rest", True), ([RECORD, {}], len(frames)))
@@ -97,7 +97,7 @@ def entry(name, feature):
     ],
     ids=["unpacked ints", "unpacked floats", "two packs", "value first", "joined", "no kind", "many"],
 )
-def test_every_spelling_that_protobuf_allows_is_read(payload, record):
+def test_every_encoding_that_protobuf_allows_is_read(payload, record):
     assert_same(parsed(payload), record)
 
 
@@ -114,7 +114,7 @@ def test_anything_but_an_example_is_refused_and_never_read_in_part(write, payloa
 
 
 @pytest.mark.parametrize("parse", [False, True])
-def test_every_flipped_bit_and_every_cut_is_told_with_its_record(write, parse):
+def test_every_flipped_bit_and_every_cut_is_reported_with_its_record(write, parse):
     data = tfrecords([field(1, field(1, b"")) + field(1, b""), example({"y": [b"second"]})])
     for at in range(22, len(data)):
         for bit in range(8):

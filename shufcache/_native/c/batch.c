@@ -7,12 +7,12 @@
 
 typedef struct {
     const uint8_t *head; /* where the field starts, sizes included */
-    Cursor data;
+    Bytes data;
     char *into; /* where its bytes go, if it is a bytes object */
 } Cell;
 
 typedef struct {
-    Cursor body;
+    Bytes body;
     int64_t seed;
     const Node *fields;
 } Row;
@@ -37,7 +37,7 @@ typedef struct {
 
 static int rank_of(const Node *node) { return node->op == OP_INTS ? 1 : node->rank; }
 
-static inline bool measure_stacked(Column *column, const Node *node, Cursor *body, Cell *cell, bool first) {
+static inline bool measure_stacked(Column *column, const Node *node, Bytes *body, Cell *cell, bool first) {
     npy_intp shape[MAX_RANK];
     int width;
     if (first) column->node = node;
@@ -60,7 +60,7 @@ static inline bool measure_stacked(Column *column, const Node *node, Cursor *bod
 static bool find_rows(Batch *batch, const Plan *plan, Spans *spans) {
     const Span *first = spans->rows;
     for (npy_intp row = 0; row < batch->height; row++) {
-        Cursor body;
+        Bytes body;
         const Span *span = &spans->rows[row];
         if (!spans_body(spans, row, &body) || span->part < 0 || span->part >= plan->parts) return false;
         if (row < PREFETCH_ROWS) prefetch_body(body);
@@ -77,7 +77,7 @@ static bool measure(Batch *batch, const Plan *plan, const Spans *spans, const ch
     Cell *cell = batch->cells;
     for (npy_intp row = 0; row < (batch->alike ? 1 : batch->height); row++) {
         if (row + PREFETCH_ROWS < batch->height) prefetch_body(batch->rows[row + PREFETCH_ROWS].body);
-        Cursor body = batch->rows[row].body;
+        Bytes body = batch->rows[row].body;
         const Node *layout = plan_layout(plan, spans->rows[row].part, &body);
         if (!layout || layout->count != batch->width) return false;
         batch->rows[row].fields = layout->children;
@@ -156,7 +156,7 @@ static const uint8_t *copy_corner(char *into, size_t into_bytes, const npy_intp 
 
 /* Sizes are read a second time here, from a file that another process might have changed: check again. */
 static bool copy_reshaped(const Column *column, const Cell *cell, char *into) {
-    Cursor field = {cell->head, cell->data.end}, data;
+    Bytes field = {cell->head, cell->data.end}, data;
     npy_intp shape[MAX_RANK];
     if (column->node->op == OP_INTS) {
         int width;
@@ -211,7 +211,7 @@ static bool check_and_copy_alike(const Batch *batch) {
         for (npy_intp j = 0; j < batch->width; j++) {
             size_t start = batch->cells[j].data.at - first, end = batch->cells[j].data.end - first;
             if (!same_bytes(body, first, done, start)) return false;
-            check_copy(&check, batch->columns[j].data + row * (end - start), (Cursor){body + start, body + end});
+            check_copy(&check, batch->columns[j].data + row * (end - start), (Bytes){body + start, body + end});
             done = end;
         }
         if (!check_passes(&check)) return false;
@@ -223,7 +223,7 @@ static bool make_objects(const Batch *batch, npy_intp j, PyObject *list) {
     for (npy_intp row = 0; row < batch->height; row++) {
         const Cell *cell = &batch->cells[row * batch->width + j];
         if (cell->into) continue;
-        Cursor field = {cell->head, batch->rows[row].body.end};
+        Bytes field = {cell->head, batch->rows[row].body.end};
         PyObject *item = decode_node(&batch->rows[row].fields[j], &field, &(Check){.crc = -1});
         if (!item || PyList_SetItem(list, row, item)) return false;
     }

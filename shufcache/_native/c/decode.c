@@ -11,39 +11,39 @@ static PyObject *malformed(void) {
 }
 
 /* Each item of a sequence takes a byte or more, which bounds what a false count can allocate. */
-static bool read_count(const Node *node, Cursor *cursor, uint64_t *count) {
+static bool read_count(const Node *node, Bytes *input, uint64_t *count) {
     *count = (uint64_t)node->count;
     if (node->op != OP_LIST && node->op != OP_SEQUENCE) return true;
-    if (!read_varint(cursor, count)) return false;
-    return node->op == OP_LIST ? *count == (uint64_t)node->count : *count <= remaining(*cursor);
+    if (!read_varint(input, count)) return false;
+    return node->op == OP_LIST ? *count == (uint64_t)node->count : *count <= remaining(*input);
 }
 
-static PyObject *decode_items(const Node *node, Cursor *cursor, Check *check) {
+static PyObject *decode_items(const Node *node, Bytes *input, Check *check) {
     uint64_t count;
-    if (!read_count(node, cursor, &count)) return malformed();
+    if (!read_count(node, input, &count)) return malformed();
     bool list = node->op == OP_LIST || node->op == OP_SEQUENCE;
     PyObject *items = list ? PyList_New((Py_ssize_t)count) : PyTuple_New((Py_ssize_t)count);
     for (Py_ssize_t i = 0; items && i < (Py_ssize_t)count; i++) {
-        PyObject *item = decode_node(&node->children[node->op == OP_SEQUENCE ? 0 : i], cursor, check);
+        PyObject *item = decode_node(&node->children[node->op == OP_SEQUENCE ? 0 : i], input, check);
         if (!item || (list ? PyList_SetItem(items, i, item) : PyTuple_SetItem(items, i, item))) Py_CLEAR(items);
     }
     return items;
 }
 
-static PyObject *decode_dict(const Node *node, Cursor *cursor, Check *check) {
+static PyObject *decode_dict(const Node *node, Bytes *input, Check *check) {
     PyObject *dict = PyDict_New();
     for (Py_ssize_t i = 0; dict && i < node->count; i++) {
-        PyObject *value = decode_node(&node->children[i], cursor, check);
+        PyObject *value = decode_node(&node->children[i], input, check);
         if (!value || PyDict_SetItem(dict, PyTuple_GetItem(node->detail, i), value)) Py_CLEAR(dict);
         Py_XDECREF(value);
     }
     return dict;
 }
 
-static PyObject *decode_array(const Node *node, Cursor *cursor, Check *check) {
+static PyObject *decode_array(const Node *node, Bytes *input, Check *check) {
     npy_intp shape[MAX_RANK];
-    Cursor data;
-    if (!read_array(node, cursor, shape, &data)) return malformed();
+    Bytes data;
+    if (!read_array(node, input, shape, &data)) return malformed();
     PyArray_Descr *dtype = (PyArray_Descr *)Py_NewRef(node->detail);
     PyObject *array = PyArray_NewFromDescr(&PyArray_Type, dtype, node->rank, shape, NULL, NULL, 0, NULL);
     if (!array) return malformed();
@@ -51,11 +51,11 @@ static PyObject *decode_array(const Node *node, Cursor *cursor, Check *check) {
     return node->op == OP_SCALAR ? PyArray_Return((PyArrayObject *)array) : array;
 }
 
-static PyObject *decode_ints(Cursor *cursor) {
+static PyObject *decode_ints(Bytes *input) {
     npy_intp count;
     int width;
-    Cursor data;
-    if (!read_ints(cursor, &count, &width, &data)) return malformed();
+    Bytes data;
+    if (!read_ints(input, &count, &width, &data)) return malformed();
     PyObject *list = PyList_New(count);
     for (npy_intp i = 0; list && i < count; i++) {
         PyObject *item = PyLong_FromLongLong(load_int(data.at + i * width, width));
@@ -64,65 +64,65 @@ static PyObject *decode_ints(Cursor *cursor) {
     return list;
 }
 
-PyObject *decode_node(const Node *node, Cursor *cursor, Check *check) {
-    Cursor data;
+PyObject *decode_node(const Node *node, Bytes *input, Check *check) {
+    Bytes data;
     PyObject *value, *parts;
     double number;
     switch (node->op) {
     case OP_NONE: return Py_NewRef(Py_None);
-    case OP_BOOL: return read_bytes(cursor, 1, &data) ? PyBool_FromLong(*data.at) : malformed();
-    case OP_INT: return read_bytes(cursor, 8, &data) ? PyLong_FromLongLong(load_int(data.at, 8)) : malformed();
+    case OP_BOOL: return read_bytes(input, 1, &data) ? PyBool_FromLong(*data.at) : malformed();
+    case OP_INT: return read_bytes(input, 8, &data) ? PyLong_FromLongLong(load_int(data.at, 8)) : malformed();
     case OP_FLOAT:
-        if (!read_bytes(cursor, 8, &data)) return malformed();
+        if (!read_bytes(input, 8, &data)) return malformed();
         memcpy(&number, data.at, 8);
         return PyFloat_FromDouble(number);
     case OP_STR:
-        if (!read_blob(cursor, &data)) return malformed();
+        if (!read_blob(input, &data)) return malformed();
         value = PyUnicode_DecodeUTF8((const char *)data.at, remaining(data), "surrogatepass");
         return value ? value : malformed();
     case OP_BYTES:
-        if (!read_blob(cursor, &data)) return malformed();
+        if (!read_blob(input, &data)) return malformed();
         if (remaining(data) < SUMMED_COPY_BYTES) return PyBytes_FromStringAndSize((char *)data.at, remaining(data));
         if ((value = PyBytes_FromStringAndSize(NULL, remaining(data)))) check_copy(check, PyBytes_AsString(value), data);
         return value;
-    case OP_INTS: return decode_ints(cursor);
+    case OP_INTS: return decode_ints(input);
     case OP_SCALAR:
-    case OP_ARRAY: return decode_array(node, cursor, check);
-    case OP_DICT: return decode_dict(node, cursor, check);
+    case OP_ARRAY: return decode_array(node, input, check);
+    case OP_DICT: return decode_dict(node, input, check);
     case OP_WRAPPED:
-        if (!(parts = decode_items(node, cursor, check))) return NULL;
+        if (!(parts = decode_items(node, input, check))) return NULL;
         value = check_passes(check) ? PyObject_CallObject(node->detail, parts) : malformed();
         Py_DECREF(parts);
         return value;
-    default: return decode_items(node, cursor, check);
+    default: return decode_items(node, input, check);
     }
 }
 
 /* Steps over a value without making it. Safe on bytes whose checksum is not yet known to match. */
-bool skip_node(const Node *node, Cursor *cursor) {
-    Cursor data;
+bool skip_node(const Node *node, Bytes *input) {
+    Bytes data;
     npy_intp shape[MAX_RANK];
     int width;
     uint64_t count;
     switch (node->op) {
     case OP_NONE: return true;
-    case OP_BOOL: return read_bytes(cursor, 1, &data);
+    case OP_BOOL: return read_bytes(input, 1, &data);
     case OP_INT:
-    case OP_FLOAT: return read_bytes(cursor, 8, &data);
+    case OP_FLOAT: return read_bytes(input, 8, &data);
     case OP_STR:
-    case OP_BYTES: return read_blob(cursor, &data);
-    case OP_INTS: return read_ints(cursor, shape, &width, &data);
+    case OP_BYTES: return read_blob(input, &data);
+    case OP_INTS: return read_ints(input, shape, &width, &data);
     case OP_SCALAR:
-    case OP_ARRAY: return read_array(node, cursor, shape, &data);
+    case OP_ARRAY: return read_array(node, input, shape, &data);
     default:
-        if (!read_count(node, cursor, &count)) return false;
+        if (!read_count(node, input, &count)) return false;
         for (uint64_t i = 0; i < count; i++)
-            if (!skip_node(&node->children[node->op == OP_SEQUENCE ? 0 : i], cursor)) return false;
+            if (!skip_node(&node->children[node->op == OP_SEQUENCE ? 0 : i], input)) return false;
         return true;
     }
 }
 
-static PyObject *decode_whole(const Node *layout, Cursor body, Check check) {
+static PyObject *decode_whole(const Node *layout, Bytes body, Check check) {
     PyObject *record = decode_node(layout, &body, &check);
     if (!record || (!remaining(body) && check_passes(&check))) return record;
     Py_DECREF(record);
@@ -137,7 +137,7 @@ PyObject *py_parse(PyObject *self, PyObject *args) {
     const Plan *plan = plan_of(capsule);
     if (!plan) return NULL;
     if (layout < 0 || layout >= plan->root.count) return PyErr_Format(PyExc_IndexError, "no such layout");
-    return decode_whole(&plan->root.children[layout], (Cursor){data, data + size}, (Check){.crc = -1});
+    return decode_whole(&plan->root.children[layout], (Bytes){data, data + size}, (Check){.crc = -1});
 }
 
 PyObject *py_decode(PyObject *self, PyObject *args) {
@@ -153,7 +153,7 @@ PyObject *py_decode(PyObject *self, PyObject *args) {
     size_t bytes = 0;
     for (npy_intp row = start; row < start + PREFETCH_ROWS && row < spans.count; row++) spans_prefetch(&spans, row);
     for (npy_intp row = start; records && row < spans.count && bytes < DECODE_BYTES; row++) {
-        Cursor body, next;
+        Bytes body, next;
         spans_prefetch(&spans, row + PREFETCH_ROWS);
         if (!spans_body(&spans, row, &body)) break;
         if (row + 1 == spans.count || !spans_body(&spans, row + 1, &next)) next = body;

@@ -73,7 +73,7 @@ static bool put_key(Output *output, PyObject *key) {
     return put_text(output, key);
 }
 
-/* Encodes a container's item. On failure, adds the step to the trail that leads to the culprit. */
+/* Encodes a container's item. On failure, adds the step to the trail that leads to the failing value. */
 static bool encode_item(Encoder *encoder, PyObject *container, Py_ssize_t position, PyObject *item, int depth) {
     if (!item) return false;
     Py_INCREF(item); /* `lower` runs Python code, which might take the item out of its container */

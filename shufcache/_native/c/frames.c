@@ -100,7 +100,7 @@ PyObject *py_locate(PyObject *self, PyObject *args) {
     return result;
 }
 
-static void mark_damaged(const Spans *spans, const Cursor *bodies, const int64_t *seeds, npy_bool *marks) {
+static void mark_damaged(const Spans *spans, const Bytes *bodies, const int64_t *seeds, npy_bool *marks) {
     for (npy_intp row = 0; row < spans->count; row++)
         marks[row] = !bodies[row].at || !check_passes(&(Check){bodies[row], seeds[row], bodies[row + 1].at});
 }
@@ -110,7 +110,7 @@ PyObject *py_damaged(PyObject *self, PyObject *args) {
     Spans spans;
     if (!PyArg_ParseTuple(args, "O!O", &PyTuple_Type, &buffers, &rows) || !spans_open(&spans, buffers, rows))
         return NULL;
-    Cursor *bodies = calloc(spans.count + 1, sizeof(Cursor) + sizeof(int64_t));
+    Bytes *bodies = calloc(spans.count + 1, sizeof(Bytes) + sizeof(int64_t));
     if (!bodies) return PyErr_NoMemory();
     int64_t *seeds = (int64_t *)(bodies + spans.count + 1);
     size_t bytes = 0;

@@ -1,5 +1,5 @@
 /* What the kernel's files share. _kernel.pyi documents the functions that Python sees, and
- * docs/format.md the bytes. Stored bytes are never trusted: each offset is checked against its buffer. */
+ * docs/internals/format.md the bytes. Stored bytes are never trusted: each offset is checked against its buffer. */
 #ifndef SHUFCACHE_KERNEL_H
 #define SHUFCACHE_KERNEL_H
 
@@ -68,7 +68,7 @@ typedef struct {
 
 typedef struct {
     const uint8_t *at, *end;
-} Cursor;
+} Bytes;
 
 typedef struct {
     const Span *rows;
@@ -81,7 +81,7 @@ typedef struct {
 
 /* A body's checksum, worked out as the body is read, so that large values are summed and copied in one go. */
 typedef struct {
-    Cursor rest; /* not yet summed */
+    Bytes rest; /* not yet summed */
     int64_t crc; /* negative once there is nothing to check */
     const uint8_t *upcoming;
 } Check;
@@ -117,12 +117,12 @@ typedef struct {
 } Plan;
 
 Plan *plan_of(PyObject *capsule);
-const Node *plan_layout(const Plan *plan, int64_t part, Cursor *body);
+const Node *plan_layout(const Plan *plan, int64_t part, Bytes *body);
 PyObject *py_compile(PyObject *, PyObject *);
 
 /* decode.c */
-PyObject *decode_node(const Node *node, Cursor *cursor, Check *check);
-bool skip_node(const Node *node, Cursor *cursor);
+PyObject *decode_node(const Node *node, Bytes *input, Check *check);
+bool skip_node(const Node *node, Bytes *input);
 PyObject *py_decode(PyObject *, PyObject *);
 PyObject *py_parse(PyObject *, PyObject *);
 
@@ -162,54 +162,54 @@ void queue_read(Queue *queue, int file, Range *ranges, int count); /* what it le
 /* tfrecord.c */
 PyObject *py_unframe(PyObject *, PyObject *);
 
-/* gather.c, batch.c, ranges.c */
+/* encode_many.c, batch.c, ranges.c */
 PyObject *py_read(PyObject *, PyObject *);
 PyObject *py_scatter(PyObject *, PyObject *);
-PyObject *py_gather(PyObject *, PyObject *);
+PyObject *py_encode_many(PyObject *, PyObject *);
 PyObject *py_fill(PyObject *, PyObject *);
 
 /* Reading a body. Each function is false where the bytes run out or make no sense. */
 
-static inline bool read_bytes(Cursor *cursor, uint64_t size, Cursor *taken) {
-    if (size > (uint64_t)(cursor->end - cursor->at)) return false;
-    taken->at = cursor->at;
-    taken->end = cursor->at += size;
+static inline bool read_bytes(Bytes *input, uint64_t size, Bytes *taken) {
+    if (size > (uint64_t)(input->end - input->at)) return false;
+    taken->at = input->at;
+    taken->end = input->at += size;
     return true;
 }
 
-static inline bool read_varint(Cursor *cursor, uint64_t *value) {
+static inline bool read_varint(Bytes *input, uint64_t *value) {
     *value = 0;
-    for (int shift = 0; shift < 63 && cursor->at < cursor->end; shift += 7) {
-        uint8_t byte = *cursor->at++;
+    for (int shift = 0; shift < 63 && input->at < input->end; shift += 7) {
+        uint8_t byte = *input->at++;
         *value |= (uint64_t)(byte & 0x7f) << shift;
         if (byte < 0x80) return true;
     }
     return false;
 }
 
-static inline bool read_blob(Cursor *cursor, Cursor *taken) {
+static inline bool read_blob(Bytes *input, Bytes *taken) {
     uint64_t size;
-    return read_varint(cursor, &size) && read_bytes(cursor, size, taken);
+    return read_varint(input, &size) && read_bytes(input, size, taken);
 }
 
-static inline bool read_array(const Node *node, Cursor *cursor, npy_intp *shape, Cursor *taken) {
+static inline bool read_array(const Node *node, Bytes *input, npy_intp *shape, Bytes *taken) {
     const uint64_t too_large = (uint64_t)MAX_RECORD_BYTES + 1; /* products stop here, short of overflow */
     uint64_t size = node->itemsize, extent;
     for (int axis = 0; axis < node->rank; axis++) {
-        if (!read_varint(cursor, &extent)) return false;
+        if (!read_varint(input, &extent)) return false;
         shape[axis] = (npy_intp)extent;
         size *= extent < too_large ? extent : too_large;
         if (size > too_large) size = too_large;
     }
-    return size < too_large && read_bytes(cursor, size, taken);
+    return size < too_large && read_bytes(input, size, taken);
 }
 
-static inline bool read_ints(Cursor *cursor, npy_intp *count, int *width, Cursor *taken) {
+static inline bool read_ints(Bytes *input, npy_intp *count, int *width, Bytes *taken) {
     uint64_t stated;
-    if (!read_varint(cursor, &stated) || stated > MAX_RECORD_BYTES || !read_bytes(cursor, 1, taken)) return false;
+    if (!read_varint(input, &stated) || stated > MAX_RECORD_BYTES || !read_bytes(input, 1, taken)) return false;
     *count = (npy_intp)stated;
     *width = *taken->at;
-    return (*width == 1 || *width == 2 || *width == 4 || *width == 8) && read_bytes(cursor, stated * *width, taken);
+    return (*width == 1 || *width == 2 || *width == 4 || *width == 8) && read_bytes(input, stated * *width, taken);
 }
 
 static inline int64_t load_int(const uint8_t *at, int width) {
@@ -224,10 +224,10 @@ static inline int64_t load_int(const uint8_t *at, int width) {
     }
 }
 
-static inline size_t remaining(Cursor cursor) { return (size_t)(cursor.end - cursor.at); }
+static inline size_t remaining(Bytes input) { return (size_t)(input.end - input.at); }
 
 /* Finding a body. False, with no exception set, if its frame is not wholly inside its buffer. */
-static inline bool spans_body(Spans *spans, npy_intp row, Cursor *body) {
+static inline bool spans_body(Spans *spans, npy_intp row, Bytes *body) {
     Span span = spans->rows[row];
     if ((span.buffer != spans->last_buffer || span.buffer < 0) && !spans_turn_to(spans, span.buffer)) return false;
     if (span.offset < 0 || span.length < 0 || span.offset > spans->last_size ||
@@ -238,14 +238,14 @@ static inline bool spans_body(Spans *spans, npy_intp row, Cursor *body) {
     return true;
 }
 
-static inline void prefetch_body(Cursor body) {
+static inline void prefetch_body(Bytes body) {
     PREFETCH(body.at);
     if (remaining(body) > CACHE_LINE) PREFETCH(body.at + CACHE_LINE);
     PREFETCH((const void *)((uintptr_t)body.end + CRC_BYTES - 1));
 }
 
 static inline void spans_prefetch(Spans *spans, npy_intp row) {
-    Cursor body;
+    Bytes body;
     if (row < spans->count && spans_body(spans, row, &body)) prefetch_body(body);
 }
 
@@ -254,7 +254,7 @@ static inline void spans_prefetch(Spans *spans, npy_intp row) {
 #define SUMMED_COPY_BYTES 1024
 
 /* Copies a piece of the body that lies after every piece copied so far. */
-static inline void check_copy(Check *check, void *into, Cursor piece) {
+static inline void check_copy(Check *check, void *into, Bytes piece) {
     size_t size = remaining(piece);
     if (size == 8) {
         memcpy(into, piece.at, 8); /* labels and other numbers: a move, not a call */

@@ -19,7 +19,7 @@ static PyMethodDef functions[] = {
     {"compile", py_compile, METH_VARARGS, NULL}, {"crc32c", py_crc32c, METH_VARARGS, NULL},
     {"damaged", py_damaged, METH_VARARGS, NULL}, {"decode", py_decode, METH_VARARGS, NULL},
     {"fill", py_fill, METH_VARARGS, NULL},       {"frame", py_frame, METH_VARARGS, NULL},
-    {"gather", py_gather, METH_VARARGS, NULL},   {"locate", py_locate, METH_VARARGS, NULL},
+    {"encode_many", py_encode_many, METH_VARARGS, NULL},   {"locate", py_locate, METH_VARARGS, NULL},
     {"parse", py_parse, METH_VARARGS, NULL},     {"permute", py_permute, METH_VARARGS, NULL},
     {"read", py_read, METH_VARARGS, NULL},       {"scatter", py_scatter, METH_VARARGS, NULL},
     {"unframe", py_unframe, METH_VARARGS, NULL},

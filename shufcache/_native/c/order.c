@@ -1,4 +1,4 @@
-/* The Feistel network of docs/order.md. */
+/* The Feistel network of docs/internals/order.md. */
 #include "kernel.h"
 
 #define ROUNDS 8

@@ -69,7 +69,7 @@ PyObject *py_compile(PyObject *self, PyObject *args) {
 Plan *plan_of(PyObject *capsule) { return PyCapsule_GetPointer(capsule, "plan"); }
 
 /* Reads a body's layout number. NULL if the layout is not in the part's table. */
-const Node *plan_layout(const Plan *plan, int64_t part, Cursor *body) {
+const Node *plan_layout(const Plan *plan, int64_t part, Bytes *body) {
     uint64_t number;
     if (part < 0 || part >= plan->parts || !read_varint(body, &number) || number == 0 ||
         number > (uint64_t)plan->table[part][1])

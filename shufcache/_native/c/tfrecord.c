@@ -4,40 +4,40 @@
 #define MAX_FEATURES 4096
 
 /* Every field of an Example that protobuf writes is of one kind: a tag, a length, and so many bytes. */
-static bool read_field(Cursor *cursor, int number, Cursor *field) {
-    Cursor tag;
-    if (!read_bytes(cursor, 1, &tag) || *tag.at != (number << 3 | 2) || !read_blob(cursor, field)) return false;
-    return field->at - tag.end <= 5; /* protobuf takes no longer spelling of a length */
+static bool read_field(Bytes *input, int number, Bytes *field) {
+    Bytes tag;
+    if (!read_bytes(input, 1, &tag) || *tag.at != (number << 3 | 2) || !read_blob(input, field)) return false;
+    return field->at - tag.end <= 5; /* protobuf accepts no longer encoding of a length */
 }
 
 /* The one field of a message, which may be left out if it is empty. */
-static bool read_only_field(Cursor message, int number, Cursor *field) {
+static bool read_only_field(Bytes message, int number, Bytes *field) {
     *field = message;
     return !remaining(message) || (read_field(&message, number, field) && !remaining(message));
 }
 
 /* The functions below give NULL with no error to give up. */
 
-static PyObject *bytes_list(Cursor cursor) {
+static PyObject *bytes_list(Bytes input) {
     PyObject *list = PyList_New(0);
-    while (list && remaining(cursor)) {
-        Cursor data;
+    while (list && remaining(input)) {
+        Bytes data;
         PyObject *item = NULL;
-        if (read_field(&cursor, 1, &data)) item = PyBytes_FromStringAndSize((char *)data.at, remaining(data));
+        if (read_field(&input, 1, &data)) item = PyBytes_FromStringAndSize((char *)data.at, remaining(data));
         if (!item || PyList_Append(list, item)) Py_CLEAR(list);
         Py_XDECREF(item);
     }
     return list;
 }
 
-static PyObject *float_list(Cursor packed) {
+static PyObject *float_list(Bytes packed) {
     npy_intp count = remaining(packed) / 4;
     PyObject *array = remaining(packed) % 4 ? NULL : PyArray_SimpleNew(1, &count, NPY_FLOAT32);
     if (array) memcpy(PyArray_DATA((PyArrayObject *)array), packed.at, remaining(packed));
     return array;
 }
 
-static PyObject *int64_list(Cursor packed) {
+static PyObject *int64_list(Bytes packed) {
     if (remaining(packed) && packed.end[-1] >= 0x80) return NULL; /* so that no number runs past the end */
     npy_intp count = 0;
     for (const uint8_t *at = packed.at; at < packed.end; at++) count += *at < 0x80;
@@ -53,9 +53,9 @@ static PyObject *int64_list(Cursor packed) {
     return array;
 }
 
-static PyObject *feature_values(Cursor feature) {
+static PyObject *feature_values(Bytes feature) {
     enum { BYTES_LIST = 1, FLOAT_LIST, INT64_LIST };
-    Cursor list, packed;
+    Bytes list, packed;
     int kind = remaining(feature) ? *feature.at >> 3 : BYTES_LIST;
     if (kind < BYTES_LIST || kind > INT64_LIST || !read_only_field(feature, kind, &list)) return NULL;
     if (kind == BYTES_LIST) return bytes_list(list);
@@ -64,19 +64,19 @@ static PyObject *feature_values(Cursor feature) {
 }
 
 typedef struct {
-    Cursor name, feature;
+    Bytes name, feature;
 } Entry;
 
 /* UTF-8 sorts by its bytes as Python sorts the text. */
 static int by_name(const void *first, const void *second) {
-    Cursor a = ((const Entry *)first)->name, b = ((const Entry *)second)->name;
+    Bytes a = ((const Entry *)first)->name, b = ((const Entry *)second)->name;
     int order = memcmp(a.at, b.at, remaining(a) < remaining(b) ? remaining(a) : remaining(b));
     return order ? order : (remaining(a) > remaining(b)) - (remaining(a) < remaining(b));
 }
 
-static PyObject *features(Cursor map, Entry *entries) {
+static PyObject *features(Bytes map, Entry *entries) {
     Py_ssize_t count = 0;
-    for (Cursor entry; remaining(map); count++)
+    for (Bytes entry; remaining(map); count++)
         if (count == MAX_FEATURES || !read_field(&map, 1, &entry) || !read_field(&entry, 1, &entries[count].name) ||
             !read_only_field(entry, 2, &entries[count].feature))
             return NULL;
@@ -92,8 +92,8 @@ static PyObject *features(Cursor map, Entry *entries) {
     return dict;
 }
 
-static PyObject *example(Cursor payload) {
-    Cursor map;
+static PyObject *example(Bytes payload) {
+    Bytes map;
     if (!read_only_field(payload, 1, &map)) return NULL;
     size_t most = remaining(map) / 2 + 1; /* an entry takes two bytes or more */
     Entry *entries = malloc((most < MAX_FEATURES ? most : MAX_FEATURES) * sizeof *entries);
@@ -104,16 +104,16 @@ static PyObject *example(Cursor payload) {
     return record;
 }
 
-static bool matches(Cursor data, const uint8_t *stated, void *copy) {
+static bool matches(Bytes data, const uint8_t *stated, void *copy) {
     uint32_t crc = crc_extend(0, data.at, remaining(data), data.end, copy);
     return (uint32_t)((crc >> 15 | crc << 17) + 0xa282ead8u) == (uint32_t)load_int(stated, CRC_BYTES);
 }
 
-static PyObject *unframe(Cursor *cursor, bool parse) {
-    Cursor length, data, checksum;
-    if (!read_bytes(cursor, 8, &length) || !read_bytes(cursor, CRC_BYTES, &checksum) ||
-        !matches(length, checksum.at, NULL) || !read_bytes(cursor, (uint64_t)load_int(length.at, 8), &data) ||
-        !read_bytes(cursor, CRC_BYTES, &checksum))
+static PyObject *unframe(Bytes *input, bool parse) {
+    Bytes length, data, checksum;
+    if (!read_bytes(input, 8, &length) || !read_bytes(input, CRC_BYTES, &checksum) ||
+        !matches(length, checksum.at, NULL) || !read_bytes(input, (uint64_t)load_int(length.at, 8), &data) ||
+        !read_bytes(input, CRC_BYTES, &checksum))
         return NULL;
     if (parse) return matches(data, checksum.at, NULL) ? example(data) : NULL;
     PyObject *payload = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)remaining(data));
@@ -126,12 +126,12 @@ PyObject *py_unframe(PyObject *self, PyObject *args) {
     int parse;
     if (!PyArg_ParseTuple(args, "y*p", &view, &parse)) return NULL;
     const uint8_t *start = view.buf, *done = start;
-    Cursor cursor = {start, start + view.len};
+    Bytes input = {start, start + view.len};
     PyObject *records = PyList_New(0), *record;
-    while (records && (record = unframe(&cursor, parse))) {
+    while (records && (record = unframe(&input, parse))) {
         if (PyList_Append(records, record)) Py_CLEAR(records);
         Py_DECREF(record);
-        done = cursor.at;
+        done = input.at;
     }
     Py_ssize_t size = done - start;
     PyBuffer_Release(&view);

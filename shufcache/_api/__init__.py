@@ -1,0 +1,1 @@
+"""Stream, Dataset and Cache, and the functions that make them."""

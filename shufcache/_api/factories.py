@@ -1,0 +1,95 @@
+"""The functions that start a pipeline from users' data, or from a cache that exists."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from shufcache._api.pipelines import Cache, Dataset, Order, Stream
+from shufcache._base import arguments as check
+from shufcache._cache.locations import find, location_of
+from shufcache._engine.calls import call_of
+from shufcache._engine.op import Identity, SourceInfo
+from shufcache._engine.ops import roots
+from shufcache._files.patterns import StrPath, distinct, expand_ranges, matched, pattern_texts
+from shufcache._storage import budget
+from shufcache._storage.folder import Folder
+from shufcache._writing import transfer
+
+
+def from_iterable(source: Iterable[Any] | Callable[[], Iterable[Any]]) -> Stream:
+    """A Stream over an iterable, or over what a function of no arguments returns on each pass.
+
+    >>> list(from_iterable(lambda: (n * n for n in range(4))))
+    [0, 1, 4, 9]
+    """
+    if isinstance(source, Stream):
+        return source._then(call_of("from_iterable"), Identity(), as_stream=True)
+    return Stream(roots.from_iterable(source))
+
+
+def from_sequence(sequence: Any) -> Dataset:
+    """A Dataset over anything that has `len()` and takes an integer in `[]`.
+
+    >>> len(from_sequence(range(10**12)).shuffle())
+    1000000000000
+    """
+    return sequence if isinstance(sequence, Dataset) else Dataset(roots.from_sequence(sequence))
+
+
+def list_files(patterns: StrPath | Iterable[StrPath]) -> Dataset:
+    """A Dataset of the paths of the files that match any of the patterns, sorted. `**` matches any depth.
+
+    >>> [os.path.basename(path) for path in list_files(os.path.dirname(__file__) + "/fact*.py")]
+    ['factories.py']
+    """
+    texts = pattern_texts(patterns)
+    paths = distinct(path for text in expand_ranges(texts) for path in matched(text)[0])
+    return Dataset(_Paths(tuple(paths), call=call_of("list_files", patterns=texts)))
+
+
+class _Paths(roots.FromSequence):
+    @property
+    def source_info(self) -> SourceInfo:
+        return SourceInfo(self.source)
+
+
+def load(
+    path_or_url: StrPath,
+    *,
+    return_shuffled: bool = True,
+    seed: int = 0,
+    reshuffle_each_iteration: bool = True,
+    memory_budget: int | str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Cache:
+    """Open a finished cache, whatever it was built from, in a folder or at a URL such as "s3://bucket/train".
+
+    `storage_options` go to the fsspec client of that URL. A folder needs none, and ignores them.
+
+    >>> made = sc.cache(range(5)).adapt()
+    >>> list(load(made.info().path, return_shuffled=False))
+    [0, 1, 2, 3, 4]
+    """
+    order = Order(return_shuffled, seed, reshuffle_each_iteration).checked()
+    read_ahead = budget.parse(memory_budget)
+    return Cache(find(location_of(path_or_url, storage_options)), order, read_ahead)
+
+
+def merge(paths: Iterable[StrPath], path: StrPath, *, force: bool = False) -> Cache:
+    """Join caches, in the order given, into one at `path`. If `path` is among them, it grows in place.
+
+    >>> first, second = sc.cache([1, 2]).adapt(), sc.cache([3]).adapt()
+    >>> list(merge([first.info().path, second.info().path], first.info().path).unshuffled())
+    [1, 2, 3]
+    """
+    if isinstance(paths, str | bytes | os.PathLike | Dataset) or not isinstance(paths, Iterable):
+        raise TypeError(f"merge() takes a list of paths, not {type(paths).__name__}.")
+    force, folder, folders = check.flag("force", force), Folder(path), [Folder(each) for each in paths]
+    if not folders:
+        raise ValueError("merge() needs at least one cache.")
+    builds = [find(each) for each in folders]
+    is_own = [folder.path.exists() and each.path.samefile(folder.path) for each in folders]
+    if sum(is_own) > 1:
+        raise ValueError(f"{folder} is listed twice among the caches that are to be merged into it.")
+    inputs = [None if own else build for own, build in zip(is_own, builds, strict=True)]
+    return Cache(transfer.merge(inputs, folder, force), Order())

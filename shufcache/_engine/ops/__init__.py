@@ -1,0 +1,1 @@
+"""The operations, one family in each module."""

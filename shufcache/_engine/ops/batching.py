@@ -1,0 +1,116 @@
+"""Making batches, and taking them apart."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import count, islice, pairwise, repeat, starmap
+from typing import Any
+
+import numpy as np
+
+from shufcache._engine.context import Context
+from shufcache._engine.indices import LIMIT, Block, Blocks, Length, LockedTee, Numbers, each, groups, spaced
+from shufcache._engine.op import Batching, Op, Traits
+from shufcache._engine.ops.roots import refuse_misleading
+from shufcache._native.types import Ints
+from shufcache._records import tree
+from shufcache._records.collate import collate
+from shufcache._records.padding import Padding
+
+Collate = Callable[[list[Any]], Any]
+
+_ROUTED_TOGETHER = 4096
+
+
+@dataclass(eq=False)
+class Batch(Op):
+    size: int
+    drop_remainder: bool
+    padding: Padding | None = None
+    collate: Collate | None = None
+
+    @property
+    def length(self) -> Length:
+        return groups(self.parent.length, self.size, (self.size - 1) * self.drop_remainder)
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(keeps_order=True, batching=Batching(self.size, self.drop_remainder, self.padding, self.collate))
+
+    def iterate(self, context: Context) -> Iterator[Any]:
+        elements = self.parent.elements(context)
+        for at in count():
+            records = list(islice(elements, self.size))
+            if len(records) < (self.size if self.drop_remainder else 1):
+                return
+            yield collate(records, self.padding) if self.collate is None else _collated(self.collate, records, at)
+
+    def read(self, blocks: Blocks, context: Context) -> Iterator[Any]:
+        if self.collate is None and (stores := self.parent.stores):
+            return stores[0].routed_batches(stores, self._routes(blocks, context), context, self.padding)
+        if self.collate is None:
+            return self.parent.batches(self._members(blocks), context, self.padding)
+        blocks = LockedTee(blocks)
+        lists = self.parent.lists(self._members(blocks.fork()), context)
+        return (_collated(self.collate, records, at) for (at, _), records in zip(each(blocks), lists, strict=True))
+
+    def _runs(self, blocks: Blocks) -> Iterator[tuple[Block, list[slice]]]:
+        """The members of several batches at once, since each call has its cost, and the rows of each batch."""
+        size, length = self.size, self.parent.length
+        together = max(1, _ROUTED_TOGETHER // size)
+        for block in blocks:
+            for first in range(0, len(block.indices), together):
+                indices, repetitions = block.rows(slice(first, first + together))
+                lasts = spaced(indices, size, size - 1)
+                starts = lasts - (size - 1)
+                counts = np.minimum(lasts + 1, min(length, LIMIT)) - starts
+                stops = np.cumsum(counts)
+                members = np.arange(stops[-1]) + np.repeat(starts + counts - stops, counts)
+                inner = repetitions if isinstance(repetitions, int) else np.repeat(repetitions, counts)
+                yield Block(members, inner), list(starmap(slice, pairwise([0, *stops.tolist()])))
+
+    def _members(self, blocks: Blocks) -> Blocks:
+        for (members, repetitions), batches in self._runs(blocks):
+            for rows in batches:
+                yield Block(
+                    members[rows], repetitions if isinstance(repetitions, int) else repetitions.item(rows.start)
+                )
+
+    def _routes(self, blocks: Blocks, context: Context) -> Iterator[tuple[Numbers, Ints]]:
+        """Where each batch's members are stored."""
+        for run, batches in self._runs(blocks):
+            owners, numbers = self.parent.route(run, context)
+            for rows in batches:
+                yield owners if isinstance(owners, int) else owners[rows], numbers[rows]
+
+
+def _collated(fn: Collate, records: list[Any], position: int) -> Any:
+    try:
+        return fn(records)
+    except Exception as error:
+        error.add_note(f"shufcache: raised by collate at batch {position}.")
+        raise
+
+
+def uncollate(batch: Any) -> list[Any]:
+    """A batch's records: each array or list is split along its first axis."""
+    sizes: dict[str, int] = {}
+    rows = _rows(batch, tree.ROOT, sizes)
+    if len(set(sizes.values())) != 1:
+        found = ", ".join(f"{field} has {size}" for field, size in sizes.items()) or "it has none"
+        raise ValueError(f"Cannot unbatch {tree.ROOT}: its fields need the same number of rows, but {found}.")
+    return list(rows)
+
+
+def _rows(batch: Any, field: str, sizes: dict[str, int]) -> Iterable[Any]:
+    """Notes each leaf's number of rows in `sizes`. Nesting with no leaf in it gives as many rows as are asked for."""
+    if node := tree.node_of(batch, open_registered=True):
+        columns = [_rows(*member, sizes) for member in zip(node.members(batch), node.paths(field), strict=True)]
+        return map(node.build, zip(*columns, strict=False) if columns else repeat(()))
+    cls = type(batch)
+    if not isinstance(batch, list) and len(getattr(batch, "shape", ())) == 0:
+        raise TypeError(f"Cannot unbatch {field}: it is a single {cls.__name__}, not an array or a list.")
+    if cls is not list and cls is not np.ndarray:
+        refuse_misleading(batch)  # a table has a shape too
+    leaves = list(batch)
+    sizes[field] = len(leaves)
+    return leaves

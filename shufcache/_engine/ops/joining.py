@@ -1,0 +1,214 @@
+"""The operations with several inputs: concatenate and zip."""
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache, cached_property
+from itertools import accumulate, chain, groupby, islice
+from typing import Any
+
+import numpy as np
+
+from shufcache._engine.calls import Call
+from shufcache._engine.context import Context
+from shufcache._engine.indices import LIMIT, Block, Blocks, Length, LockedTee, Numbers, countable
+from shufcache._engine.op import Getter, Op, StoredSource, Stripped, Traits
+from shufcache._native.types import Ints
+from shufcache._records.padding import Padding
+from shufcache._records.tree import ROOT
+
+# What one input's reader has looked ahead at is kept for the others. So it ends after this many blocks without a
+# record for it, and all readers begin anew after blocks of this many bytes.
+_IDLE_BLOCKS = 64
+_KEPT_BYTES, _BLOCK_BYTES = 36 << 20, 550
+
+_Located = tuple[Ints, Block]  # for each index, which input holds it, and where
+_CONCATENATE = Call("concatenate", {}, 2)
+
+
+def _starts(sizes: Iterable[Length]) -> list[int]:
+    return [min(start, LIMIT) for start in accumulate(list(sizes)[:-1], initial=0)]
+
+
+class IndexJoin(Op):
+    """An operation that takes each element from one of its inputs. It defines `length` and `locate`."""
+
+    def locate(self, indices: Numbers, repetitions: Numbers, context: Context) -> tuple[Numbers, Numbers, Numbers]:
+        """For each index: the number of its input, then its index and repetition there, as in IndexTransform."""
+        raise NotImplementedError
+
+    def _located(self, block: Block, context: Context) -> _Located:
+        owners, *inner = self.locate(*block, context)
+        return owners.astype(np.min_scalar_type(len(self.inputs))), Block(*inner)
+
+    def _by_input(self, block: Block, context: Context) -> Iterator[tuple[int, Ints, Block]]:
+        """Each input that has a part in a block: its number, its rows, and its own indices."""
+        owners, inner = self._located(block, context)
+        for owner in np.flatnonzero(np.bincount(owners)).tolist():
+            rows = np.flatnonzero(owners == owner)
+            yield owner, rows, inner.rows(rows)
+
+    def read(self, blocks: Blocks, context: Context) -> Iterator[Any]:
+        located = LockedTee(self._located(block, context) for block in blocks)
+        readers: dict[int, Iterator[Any]] = {}
+        last_used: dict[int, int] = {}
+        kept = 0
+        for step, (owners, block) in enumerate(located):
+            if kept >= _KEPT_BYTES:
+                kept, readers = 0, {}
+            for owner, run in groupby(owners.tolist()):
+                if owner not in readers:
+                    own = _blocks_of(owner, chain([(owners, block)], located.fork()), kept)
+                    readers[owner] = self.inputs[owner].read(own, context)
+                last_used[owner] = step
+                yield from islice(readers[owner], len(list(run)))
+            for owner in [owner for owner in readers if step - last_used[owner] == _IDLE_BLOCKS]:
+                del readers[owner]
+            kept += _size(owners, block)
+
+    def getter(self, context: Context) -> Getter:
+        getter_of = cache(lambda owner: self.inputs[owner].getter(context))
+
+        def get(index: int, repetition: int) -> Any:
+            owner, index, repetition = map(int, self.locate(index, repetition, context))
+            return getter_of(owner)(index, repetition)
+
+        return get
+
+    def batches(self, blocks: Blocks, context: Context, padding: Padding | None) -> Iterator[Any]:
+        if not (stores := self.stores):
+            return super().batches(blocks, context, padding)
+        return stores[0].routed_batches(stores, (self.route(block, context) for block in blocks), context, padding)
+
+    @property
+    def number_limit(self) -> Length:
+        return sum(op.number_limit for op in self.inputs)
+
+    @cached_property
+    def _first_numbers(self) -> list[int]:
+        return _starts(op.number_limit for op in self.inputs)
+
+    def numbers(self, block: Block, context: Context) -> Block:
+        indices = np.atleast_1d(block.indices)
+        numbers, repetitions = np.empty((2, len(indices)), np.int64)
+        for owner, rows, inner in self._by_input(Block(indices, block.repetitions), context):
+            own, repetitions[rows] = self.inputs[owner].numbers(inner, context)
+            numbers[rows] = own + self._first_numbers[owner]
+        is_single = isinstance(block.indices, int)
+        return Block(numbers.item(), repetitions.item()) if is_single else Block(numbers, repetitions)
+
+    @cached_property
+    def stores(self) -> tuple[StoredSource, ...]:
+        each = [op.stores for op in self.inputs]
+        return tuple(chain.from_iterable(each)) if all(each) else ()
+
+    @cached_property
+    def _first_stores(self) -> list[int]:
+        return _starts(len(op.stores) for op in self.inputs)
+
+    def route(self, block: Block, context: Context) -> tuple[Ints, Ints]:
+        stores, numbers = np.empty((2, len(block.indices)), np.int64)
+        for owner, rows, inner in self._by_input(block, context):
+            store, numbers[rows] = self.inputs[owner].route(inner, context)
+            stores[rows] = store + self._first_stores[owner]
+        return stores, numbers
+
+
+def _size(owners: Ints, block: Block) -> int:
+    return int(owners.nbytes + block.indices.nbytes + _BLOCK_BYTES)
+
+
+def _blocks_of(owner: int, located: Iterator[_Located], kept: int) -> Blocks:
+    idle = 0
+    for owners, block in located:
+        rows = owners == owner
+        idle = 0 if rows.any() else idle + 1
+        if idle == _IDLE_BLOCKS:
+            return
+        if not idle:
+            yield block.rows(rows)
+        if (kept := kept + _size(owners, block)) >= _KEPT_BYTES:
+            return
+
+
+@dataclass(eq=False)
+class Concatenate(IndexJoin):
+    """One operation for any number of inputs, so that a long chain of calls does not nest."""
+
+    closed: tuple[int, ...] = ()  # for each input, how many of those calls end with it
+
+    @classmethod
+    def of(cls, *ops: Op) -> "Concatenate":
+        inputs: list[Op] = []
+        closed: list[int] = []
+        for op in ops:
+            inputs += op.inputs if isinstance(op, Concatenate) else [op]
+            closed += op.closed if isinstance(op, Concatenate) else [0]
+        closed[-1] += len(ops) - 1
+        return cls(tuple(closed), inputs=tuple(inputs))
+
+    def calls(self) -> Iterator[tuple[Op, Call]]:
+        for op, count in zip(self.inputs, self.closed, strict=True):
+            yield from op.calls()
+            yield from [(self, _CONCATENATE)] * count
+
+    @cached_property
+    def length(self) -> Length:
+        sizes = [op.length for op in self.inputs]
+        if None in sizes:
+            return math.inf if math.inf in sizes else None
+        return countable(sum(sizes), "concatenate") if self.indexed else sum(sizes)
+
+    @cached_property
+    def _firsts(self) -> Ints:
+        return np.array(_starts(op.length for op in self.inputs), np.int64)
+
+    def locate(self, indices: Numbers, repetitions: Numbers, context: Context) -> tuple[Numbers, Numbers, Numbers]:
+        owners = self._firsts.searchsorted(indices, "right") - 1
+        return owners, indices - self._firsts[owners], repetitions
+
+    def iterate(self, context: Context) -> Iterator[Any]:
+        return chain.from_iterable(op.elements(context) for op in self.inputs)
+
+    def strip_shuffles(self) -> Stripped:
+        bases, shuffles = zip(*(op.strip_shuffles() for op in self.inputs), strict=True)
+        return self.on(*bases), next(filter(None, shuffles), ())
+
+
+class Zip(Op):
+    traits = Traits(one_to_one=True)
+
+    @cached_property
+    def length(self) -> Length:
+        sizes = [op.length for op in self.inputs]
+        return 0 if 0 in sizes else None if None in sizes else min(sizes)
+
+    @property
+    def endless(self) -> bool:
+        return all(op.endless for op in self.inputs)
+
+    def iterate(self, context: Context) -> Iterator[Any]:
+        return zip(*[op.elements(context) for op in self.inputs], strict=False)
+
+    def read(self, blocks: Blocks, context: Context) -> Iterator[Any]:
+        blocks = LockedTee(blocks)
+        return zip(*[op.read(blocks.fork(), context) for op in self.inputs], strict=True)
+
+    def getter(self, context: Context) -> Getter:
+        getters = [op.getter(context) for op in self.inputs]
+        return lambda index, repetition: tuple(get(index, repetition) for get in getters)
+
+    def batches(self, blocks: Blocks, context: Context, padding: Padding | None) -> Iterator[Any]:
+        blocks, count = LockedTee(blocks), len(self.inputs)
+        pairs = zip(self.inputs, padding.split(range(count), ROOT) if padding else [None] * count, strict=True)
+        return zip(*[op.batches(blocks.fork(), context, own) for op, own in pairs], strict=True)
+
+    def strip_shuffles(self) -> Stripped:
+        """Inputs that are shuffled alike stay paired without their shuffles. Others pair by position."""
+        if len({op.length for op in self.inputs}) == 1:
+            with suppress(ValueError):
+                bases, shuffles = zip(*(op.strip_shuffles() for op in self.inputs), strict=True)
+                if len(set(shuffles)) == 1:
+                    return self.on(*bases), shuffles[0]
+        return super().strip_shuffles()

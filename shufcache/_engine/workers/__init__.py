@@ -1,0 +1,1 @@
+"""Running a function on threads or processes, for `map`."""

@@ -1,0 +1,1 @@
+"""The files that users name: patterns, listings, fingerprints and formats."""

@@ -1,0 +1,21 @@
+"""The kernel's functions in Python and NumPy. `_kernel.pyi` documents them."""
+
+from shufcache._native.fallback.decoding import compile, decode, fill, parse
+from shufcache._native.fallback.encoding import encode_many
+from shufcache._native.fallback.frames import damaged, frame, locate
+from shufcache._native.fallback.order import permute
+from shufcache._native.fallback.ranges import read, scatter
+
+__all__ = [
+    "compile",
+    "damaged",
+    "decode",
+    "encode_many",
+    "fill",
+    "frame",
+    "locate",
+    "parse",
+    "permute",
+    "read",
+    "scatter",
+]

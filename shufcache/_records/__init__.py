@@ -1,0 +1,1 @@
+"""Records as bytes and as batches. Knows nothing of files or order."""

@@ -1,0 +1,121 @@
+"""Users' own classes: registering them, and finding the one that a stored name means without importing it."""
+
+import enum
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from shufcache._records import kinds
+from shufcache._records.codec import composites
+from shufcache.errors import UnsupportedTypeError
+
+T = TypeVar("T")
+
+_CORE = (type(None), bool, int, float, str, bytes, list, tuple, dict, np.ndarray)
+_MAIN = "__main__"
+_IS_KIND: dict[str, Callable[[type], bool]] = {
+    "dataclass": kinds.is_dataclass,
+    "namedtuple": kinds.is_named_tuple,
+    "enum": lambda cls: issubclass(cls, enum.Enum),
+}
+
+# A class defined in a function cannot be reached from its module, and earlier calls may have used its name.
+_last_written: WeakValueDictionary[tuple[str, str], type] = WeakValueDictionary()
+
+
+def register(cls: type[T], name: str, encode: Callable[[T], Any], decode: Callable[[Any], T]) -> None:
+    """Teach shufcache a type of your own. Call it in each program that writes or reads the type.
+
+    `encode` turns an instance of exactly `cls` into any supported value, and `decode` turns that back.
+    Only `name` is stored, so the class can be moved or renamed.
+
+    >>> import shufcache as sc
+    >>> class Celsius:
+    ...     def __init__(self, degrees):
+    ...         self.degrees = degrees
+    >>> sc.register(Celsius, "celsius", lambda value: value.degrees, Celsius)
+    >>> sc.cache([Celsius(21.5)]).adapt()[0].degrees
+    21.5
+    """
+    if not (isinstance(cls, type) and isinstance(name, str) and callable(encode) and callable(decode)):
+        raise TypeError("register() takes a class, a name, and two functions: encode and decode.")
+    if cls in _CORE or issubclass(cls, np.generic):
+        raise ValueError(f"{cls.__name__} is built into shufcache and cannot be registered.")
+    if name in composites.BUILDERS:
+        raise ValueError(f"The name {name!r} is built into shufcache. Choose another.")
+    for other in kinds.REGISTERED.values():
+        # The same class defined again, as when a notebook cell is rerun, may take its name over.
+        if other.name == name and name_of(other.cls) != name_of(cls):
+            raise ValueError(f"The name {name!r} is registered for {other.cls.__qualname__}. Choose another.")
+    kinds.REGISTERED.pop(cls, None)
+    kinds.REGISTERED[cls] = kinds.Registration(cls, name, encode, decode)
+
+
+def find_registered(name: str) -> kinds.Registration:
+    for registration in reversed(kinds.REGISTERED.values()):
+        if registration.name == name:
+            return registration
+    raise UnsupportedTypeError(
+        f"This cache holds a type that was registered as {name!r}. "
+        "Call shufcache.register() with that name before reading it."
+    )
+
+
+def name_of(cls: type) -> tuple[str, str]:
+    """A class's module and qualified name. A spawned worker knows the main script by another name."""
+    return _MAIN if cls.__module__ == "__mp_main__" else cls.__module__, cls.__qualname__
+
+
+def remember(cls: type) -> tuple[str, str]:
+    _last_written[name_of(cls)] = cls
+    return name_of(cls)
+
+
+def find(kind: str, module: str, qualname: str, fields: tuple[str, ...] | None = None) -> Any:
+    """The loaded class of this kind, name and fields."""
+    namesake = None
+    for cls in _candidates(module, qualname, _IS_KIND[kind]):
+        if isinstance(cls, type) and _IS_KIND[kind](cls):
+            if fields is None or kinds.field_names(cls) == fields:
+                return cls
+            namesake = namesake or cls
+    name = repr(f"{module}.{qualname}")
+    if namesake:
+        raise UnsupportedTypeError(
+            f"This cache holds the {kind} {name} with the fields {fields}, but this program's has "
+            f"{kinds.field_names(namesake)}. Restore the class, or rebuild with adapt(force=True)."
+        )
+    raise UnsupportedTypeError(
+        f"This cache holds the {kind} {name}, which this program has not loaded. "
+        "Import or define it before reading: shufcache never imports what a file names."
+    )
+
+
+def _candidates(module: str, qualname: str, is_kind: Callable[[type], bool]) -> Iterator[Any]:
+    found: Any = sys.modules.get(module)
+    for name in qualname.split("."):
+        found = getattr(found, "__dict__", {}).get(name)  # not getattr(found, name), which may import lazily
+    if isinstance(found, type) and found.__qualname__ == qualname:
+        yield found
+    yield _last_written.get((module, qualname))
+    namesakes = [cls for cls in _all_classes() if cls.__qualname__ == qualname and is_kind(cls)]
+    yield from (cls for cls in reversed(namesakes) if name_of(cls)[0] == module)
+    # A script is `__main__` when it is run, and has its own name when another script imports it.
+    moved = [cls for cls in namesakes if _MAIN in (module, name_of(cls)[0])]
+    if len({name_of(cls) for cls in moved}) == 1:
+        yield from reversed(moved)
+
+
+def _all_classes() -> list[type]:
+    classes: list[type] = [object]
+    seen = set()
+    for cls in classes:
+        subclasses: list[type] = type.__subclasses__(cls)
+        for subclass in subclasses:
+            if id(subclass) not in seen:
+                seen.add(id(subclass))
+                classes.append(subclass)
+    return classes

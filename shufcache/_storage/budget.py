@@ -1,0 +1,82 @@
+"""How much memory planned reads may take."""
+
+import os
+import re
+import sys
+from contextlib import suppress
+from functools import cache
+from numbers import Real
+from pathlib import Path, PurePosixPath
+from typing import Any, ClassVar
+
+from shufcache._base import disk
+
+SMALLEST = 10**6
+_LARGEST_DEFAULT, _SMALLEST_DEFAULT = 1 << 30, 16 << 20
+_TEXT = re.compile(r"\s*([0-9]+\.?[0-9]*|\.[0-9]+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE | re.ASCII)
+
+
+def parse(given: Any) -> int | None:
+    """A number of bytes.
+
+    >>> parse("2GB"), parse("1.5 MiB"), parse(5e6), parse(None)
+    (2000000000, 1572864, 5000000, None)
+    """
+    advice = 'Give a number of bytes, or text such as "2GB" or "512MiB".'
+    if given is None:
+        return None
+    if isinstance(given, str):
+        if not (match := _TEXT.fullmatch(given)):
+            raise ValueError(f"memory_budget={given!r} is not a size. {advice}")
+        size = float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index((match[2] or " ").lower())
+    elif isinstance(given, Real) and not isinstance(given, bool):
+        size = min(given, 1 << 62)
+    else:
+        raise TypeError(f"memory_budget cannot be a {type(given).__name__}. {advice}")
+    if not size >= SMALLEST:
+        raise ValueError(f"memory_budget must be at least 1 MB, not {given!r}. {advice}")
+    return int(min(size, 1 << 62))
+
+
+class BudgetShare:
+    """One planned pass's budget: the one given, or an equal part of the default, which a process has only once."""
+
+    _sharing: ClassVar[dict[int, set["BudgetShare"]]] = {}  # by process
+
+    def __init__(self, given: int | None) -> None:
+        self._whole = given or default()
+        self._peers = set() if given else self._sharing.setdefault(os.getpid(), set())
+        self._peers.add(self)
+
+    @property
+    def size(self) -> int:
+        return max(SMALLEST, self._whole // max(1, len(self._peers)))
+
+    def release(self) -> None:
+        self._peers.discard(self)
+
+
+def default() -> int:
+    """An eighth of the memory and at most 1 GiB for each rank on this machine, shared among its loader workers."""
+    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
+    share = memory_limit() // 8 // max(1, int(ranks) if ranks.isdecimal() else 1)
+    loading = sys.modules.get("torch.utils.data")
+    worker = loading.get_worker_info() if loading else None
+    return max(_SMALLEST_DEFAULT, min(share, _LARGEST_DEFAULT) // (int(worker.num_workers) if worker else 1))
+
+
+@cache
+def memory_limit(root: Path = Path("/")) -> int:
+    """The machine's memory, or the least limit of a cgroup that this process is under."""
+    limits = [disk.physical_memory()]
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if controllers and "memory" not in controllers.split(","):
+                continue
+            mount, name = ("memory", "memory.limit_in_bytes") if controllers else ("", "memory.max")
+            # A container may see its own group at the top of the mount, whatever its name outside.
+            for each in (PurePosixPath(group), *PurePosixPath(group).parents):
+                with suppress(OSError, ValueError):  # no such group here, or "max"
+                    limits.append(int((root / "sys/fs/cgroup" / mount / each.relative_to("/") / name).read_text()))
+    return min(limits)

@@ -1,0 +1,34 @@
+"""Several stores as one, so that a batch from several caches has one plan, one budget and one decoding."""
+
+from collections.abc import Sequence
+from threading import Event
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shufcache._base import disk
+from shufcache._native.types import Ints
+from shufcache._storage.base import BaseStore, ReadBatch
+from shufcache._storage.mapped import MappedStore
+
+
+class JoinedStore(MappedStore):
+    """Its records are those of its members, end to end. Files of one name have one content, wherever they lie."""
+
+    def __init__(self, members: Sequence[BaseStore]) -> None:
+        self._remote = [member for member in members if not isinstance(member, MappedStore)]
+        self.device = (self._remote or members)[0].device
+        self._members = members
+        self._owners = {name: member for member in members for part in member.parts for name in part.files}
+        maps = {name: m.maps[name] if isinstance(m, MappedStore) else disk.NO_BYTES for name, m in self._owners.items()}
+        super().__init__([part for member in members for part in member.parts], maps)
+
+    def is_warm(self, numbers: Ints) -> bool:
+        return not self._remote and super().is_warm(numbers)
+
+    @property
+    def can_warm(self) -> bool:
+        return all(isinstance(member, MappedStore) and member.can_warm for member in self._members)
+
+    def read(self, reads: ReadBatch, scratch: NDArray[np.uint8], stopped: Event) -> None:
+        self._owners[reads.file].read(reads, scratch, stopped)

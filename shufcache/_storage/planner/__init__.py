@@ -1,0 +1,8 @@
+"""Planned reads: the records that are known to come next, read in the order of the files.
+
+See docs/internals/cost-model.md.
+"""
+
+from shufcache._storage.planner.windows import planned
+
+__all__ = ["planned"]

@@ -1,0 +1,113 @@
+"""Keeping many reads in flight, in a bounded amount of memory."""
+
+import threading
+from collections.abc import Callable
+from time import perf_counter
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shufcache._base import disk
+from shufcache._base.threads import Pool
+from shufcache._storage.base import BaseStore, ReadBatch
+from shufcache._storage.planner.sizing import WindowSizer
+
+_ALIGNMENT_SLACK = 2 * disk.BLOCK_BYTES
+_SMALL_SCRATCH = 1 << 18
+_IDLE_SECONDS = 0.5  # after which the threads end, since a process may have hundreds of passes that mostly wait
+
+
+class StoppedError(Exception):
+    """The consumer has gone."""
+
+
+class ReadGroup:
+    """Reads that are waited for together."""
+
+    def __init__(self) -> None:
+        self.pending = 0
+        self.error: BaseException | None = None
+        self.began = self.ended = perf_counter()
+
+
+class ReadQueue:
+    """`changed` guards all that the threads of one pass share, and `stopped` ends them."""
+
+    def __init__(self, store: BaseStore, sizer: WindowSizer) -> None:
+        self._store, self._sizer = store, sizer
+        large = 3 * sizer.request_bytes + _SMALL_SCRATCH  # a request, and the gap before it
+        self._pool: Pool | None = None  # only the planner's thread makes it and ends it
+        self._spare: dict[int, list[NDArray[np.uint8]]] = {_SMALL_SCRATCH: [], large: []}
+        self._bytes = self._calls = 0
+        # The consumer takes the lock itself: Ctrl-C in a Condition's __enter__ or __exit__ would leave it held.
+        self.lock = threading.RLock()
+        self.changed, self.stopped = threading.Condition(self.lock), threading.Event()
+
+    def start(self, group: ReadGroup, reads: ReadBatch) -> None:
+        """Waits until there is room for these reads."""
+        sizes = reads.requests[:, 1].tolist()
+        size = max(max(sizes), min(sum(sizes), _SMALL_SCRATCH - _ALIGNMENT_SLACK)) + _ALIGNMENT_SLACK
+        with self.changed:
+            room, calls = self._sizer.in_flight_bytes - size, 2 * self._store.device.threads
+            while self._calls and (self._bytes > room or self._calls >= calls):
+                self.changed.wait()
+            self._check(group)
+            self._bytes, self._calls = self._bytes + size, self._calls + 1
+            group.pending += 1
+        self._pool = self._pool or Pool(self._store.device.threads, "read", close_at_exit=False)
+        self._pool.submit(self._read, group, reads, size)
+
+    def _read(self, group: ReadGroup, reads: ReadBatch, size: int) -> None:
+        try:
+            if not (self.stopped.is_set() or group.error):
+                scratch = self._scratch(size)
+                self._store.read(reads, scratch, self.stopped)
+                self._spare.get(len(scratch), []).append(scratch)
+        except BaseException as error:
+            group.error = group.error or error
+        with self.changed:
+            self._bytes, self._calls = self._bytes - size, self._calls - 1
+            group.pending, group.ended = group.pending - 1, perf_counter()
+            self.changed.notify_all()
+
+    def _scratch(self, size: int) -> NDArray[np.uint8]:
+        size = next((kind for kind in self._spare if size <= kind), size)
+        try:
+            return self._spare[size].pop()
+        except LookupError:
+            return disk.lazy_bytes(size)
+
+    def wait(self, group: ReadGroup) -> None:
+        """Wait for a group whose reads have all been started."""
+        with self.lock:
+            self.changed.wait_for(lambda: not group.pending or group.error or self.stopped.is_set())
+        self._check(group)
+
+    def _check(self, group: ReadGroup) -> None:
+        if group.error:
+            raise group.error
+        if self.stopped.is_set():
+            raise StoppedError
+
+    def idle_until(self, condition: Callable[[], bool]) -> None:
+        """The planner's wait for the consumer. A long one gives back the threads and their memory."""
+        while True:
+            timeout = _IDLE_SECONDS if self._pool else None
+            with self.changed:
+                if self.changed.wait_for(lambda: condition() or self.stopped.is_set(), timeout):
+                    return
+            if not self._calls:
+                self.release()
+
+    def stop(self) -> None:
+        self.stopped.set()
+        with self.lock:
+            self.changed.notify_all()
+
+    def release(self) -> None:
+        """Never under the lock: the garbage collector may call `stop` on a thread that this waits for."""
+        if self._pool:
+            self._pool.join()
+        self._pool = None
+        for spare in self._spare.values():
+            spare.clear()

@@ -1,0 +1,53 @@
+"""The steps of every write to a folder: check, lock, check again, write, and commit."""
+
+from collections.abc import Callable
+
+from shufcache._storage.build import Build, open_build
+from shufcache._storage.folder import BUILDER, CHECKPOINT, Folder
+from shufcache._storage.manifest import Manifest
+from shufcache._writing import lock
+from shufcache.errors import CacheChangedError, CorruptCacheError, FormatVersionError
+
+
+def run(
+    folder: Folder,
+    is_wanted: Callable[[Build | None], bool],
+    write: Callable[[Build | None], Build],
+    force: bool = False,
+    replace_damaged: bool = False,
+) -> tuple[Build, bool]:
+    """The wanted build, and whether it was there already. `write` ends with `commit`.
+
+    Both functions get the build that the folder holds. `is_wanted` is asked again after waiting for the lock, which
+    may take a day. Even with `force`, a wanted build that another process has made meanwhile is accepted.
+    """
+    before = _existing(folder, force or replace_damaged)
+    if is_wanted(before) and before and not force:
+        lock.clean_up(folder)
+        return before, True
+    with lock.writing(folder):
+        current = _existing(folder, force or replace_damaged)
+        is_old = before and current and before.manifest.build == current.manifest.build
+        if is_wanted(current) and current and not (force and is_old):
+            return current, True
+        return write(current), False
+
+
+def commit(folder: Folder, manifest: Manifest) -> Build:
+    with folder.explaining_failures():
+        folder.write(manifest)
+        folder.remove(CHECKPOINT, BUILDER)
+    if (build := open_build(folder)) is None:
+        raise CacheChangedError(f"{folder} was removed while it was being written. Try again.")
+    build.store.require_whole()
+    return build
+
+
+def _existing(folder: Folder, replace_damaged: bool) -> Build | None:
+    """A manifest of a later format is never taken for a damaged one."""
+    try:
+        return open_build(folder)
+    except CorruptCacheError as error:
+        if not replace_damaged or isinstance(error, FormatVersionError):
+            raise
+        return None

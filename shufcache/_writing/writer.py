@@ -1,0 +1,130 @@
+"""The pass itself: records into parts, with a checkpoint every few seconds."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from time import monotonic
+from typing import NamedTuple
+
+from shufcache._base.cursors import Cursor, Items, records_read
+from shufcache._records.codec.encoder import Encoder, WriteBuffer
+from shufcache._storage import lmdb
+from shufcache._storage.flat import FlatWriter, new_part
+from shufcache._storage.folder import CHECKPOINT, Folder
+from shufcache._storage.manifest import MAX_PART_RECORDS, Manifest
+
+CHECKPOINT_SECONDS = 3.0
+FLUSH_SECONDS = 0.1
+FLUSH_BYTES = 1 << 19
+
+# Parts grow with the cache, so that 100 TB is under 2,000 of them.
+SMALLEST_PART_BYTES = 1 << 30
+LARGEST_PART_BYTES = 1 << 36
+
+
+class Source(NamedTuple):
+    read: Callable[[Cursor], Items]  # from a cursor, or from the start if that is None
+    resumable: bool
+    length: int | None  # of the first source, which cursors count
+    unit: str = " records"
+
+
+class BuildWriter:
+    """Writes a build, from nothing or from a checkpoint. Every part begins flat, whatever the back end."""
+
+    def __init__(self, folder: Folder, start: Manifest, source: Source) -> None:
+        self._folder, self._start, self._source = folder, start, source
+        self._sealed = list(start.parts)
+        self._encoder = Encoder(start.parts[-1].layouts if start.parts else ())
+        self._cursor: Cursor = start.progress["mark"] if start.progress else None
+        self._count = start.count
+        self._writer: FlatWriter | None = None
+        self._checkpointed = start.progress is not None
+        self._checkpoint_due = monotonic() + CHECKPOINT_SECONDS
+        self._in_step = True  # false while the files, the count and the cursor may disagree
+
+    def run(self, show: Callable[[int], object]) -> Manifest:
+        """The finished build, for the caller to commit."""
+        try:
+            if self._start.progress and self._start.progress["open"]:
+                with self._writing():
+                    self._writer = FlatWriter(self._folder.path, self._sealed.pop())
+            self._consume(show)
+            with self._writing():
+                self._seal()
+            return replace(self._start, parts=tuple(self._sealed), progress=None)
+        finally:
+            if self._writer:
+                self._writer.close()
+
+    def _consume(self, show: Callable[[int], object]) -> None:
+        buffer, more = WriteBuffer(self._count, self._cursor), True
+        items = self._source.read(self._cursor)
+        try:
+            while more:
+                more = self._encoder.encode_many(items, buffer, FLUSH_BYTES, FLUSH_SECONDS)
+                with self._writing():
+                    self._flush(*buffer.content())
+                    buffer = WriteBuffer(self._count, self._cursor)
+                show(records_read(self._cursor))
+        except BaseException:
+            if self._in_step and self._source.resumable:
+                with suppress(OSError):  # the source's error is the one to report
+                    self._flush(*buffer.content())
+                    self._checkpoint()
+            raise
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        """After a failure in here the last checkpoint stands: a sync that is tried again can falsely pass."""
+        self._in_step = False
+        with self._folder.explaining_failures():
+            yield
+        self._in_step = True
+
+    def _flush(self, bodies: tuple[bytes, ...], cursor: Cursor) -> None:
+        if bodies:
+            self._writer = self._writer or FlatWriter(self._folder.path, new_part(self._start.compression))
+            self._writer.append(bodies)
+        self._count, self._cursor = self._count + len(bodies), cursor
+        if self._is_full():
+            self._checkpointed = True
+            self._seal()
+        elif monotonic() >= self._checkpoint_due:
+            self._checkpoint()
+
+    def _is_full(self) -> bool:
+        if self._writer is None:
+            return False
+        limit = min(max(SMALLEST_PART_BYTES, sum(part.size for part in self._sealed) // 16), LARGEST_PART_BYTES)
+        return self._writer.part.size >= limit or self._writer.part.count >= MAX_PART_RECORDS // 2
+
+    def _checkpoint(self) -> None:
+        if self._source.resumable and self._cursor is not None:
+            parts = list(self._sealed)
+            if self._writer:
+                self._writer.sync()
+                parts.append(replace(self._writer.part, layouts=self._encoder.layouts))
+            progress = {"mark": self._cursor, "length": self._source.length, "open": self._writer is not None}
+            self._folder.write(replace(self._start, parts=tuple(parts), progress=progress), CHECKPOINT)
+            self._checkpointed = True
+        self._checkpoint_due = monotonic() + CHECKPOINT_SECONDS
+
+    def _seal(self) -> None:
+        if self._writer is None:
+            return
+        flat = part = replace(self._writer.part, layouts=self._encoder.layouts)
+        if self._start.backend == "lmdb":
+            if self._checkpointed:  # converting takes time and space, and may fail
+                self._checkpoint()
+            self._writer.flush()
+            part = lmdb.convert(self._folder.path, flat)
+        else:
+            self._writer.sync()
+        self._writer.close()
+        self._writer = None
+        self._sealed.append(part)
+        if self._checkpointed:  # no checkpoint may call a part open once a manifest can name it
+            self._checkpoint()
+        if part is not flat:
+            self._folder.remove(*flat.files)

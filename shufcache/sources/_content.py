@@ -1,0 +1,75 @@
+"""One file's bytes, decompressed, as a format's reader sees them."""
+
+import select
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from itertools import chain
+from typing import BinaryIO
+
+from shufcache._files import names
+from shufcache.sources import _compression
+
+RESTORE = "Restore it from a copy, or leave it out."
+TOO_LARGE = "more than the 2 GiB that a record may take"
+
+
+class Content:
+    """Reads forward only, so that a pipe serves as well as a file."""
+
+    def __init__(self, file: BinaryIO, name: str) -> None:
+        self.file, self.name = file, name
+        self.done = 0  # of the file as it is stored
+        self.offset = 0  # in its content
+        self.compression_of: Callable[[bytes], str | None] = _compression.by_content
+        self._compressed = False
+        self._piece = memoryview(b"")
+
+    def _stored(self) -> Iterator[bytes]:
+        while (piece := self.file.read(_compression.PIECE_BYTES)) != b"":
+            if piece is None:  # not the end: a pipe that was handed over in non-blocking mode is empty for now
+                select.select([self.file], [], [])
+            else:
+                self.done += len(piece)
+                yield piece
+
+    @cached_property
+    def _pieces(self) -> Iterator[bytes]:
+        stored, head = self._stored(), b""
+        while len(head) < 16 and (piece := next(stored, b"")):
+            head += piece
+        pieces: Iterator[bytes] = chain([head], stored)
+        if method := self.compression_of(head) or names.compression_of(self.name):
+            self._compressed, pieces = True, self._expanded(pieces, method)
+        return filter(None, pieces)
+
+    def _expanded(self, pieces: Iterator[bytes], method: str) -> Iterator[bytes]:
+        try:
+            yield from _compression.expanded(pieces, method)
+        except _compression.ERRORS as error:
+            cure = RESTORE if self.offset else "If it is not compressed, rename it. If it is, restore it from a copy."
+            raise self.error(self.at(self.offset), f"its {method} data is cut or damaged ({error}). {cure}") from None
+
+    def peek(self) -> memoryview:
+        """Some of the next bytes, or none at the end."""
+        self._piece = self._piece or memoryview(next(self._pieces, b""))
+        return self._piece
+
+    def take(self, most: int) -> memoryview:
+        """Move past what `peek` gives, or past the first of it."""
+        taken = self.peek()[:most]
+        self._piece, self.offset = self._piece[most:], self.offset + len(taken)
+        return taken
+
+    def read(self, size: int, after: bytes = b"") -> bytes:
+        """So many bytes, or fewer at the end, joined to `after`. It allocates only for those that are there."""
+        pieces = [memoryview(after)]
+        while size > 0 and (piece := self.take(size)):
+            pieces.append(piece)
+            size -= len(piece)
+        return b"".join(pieces)
+
+    def at(self, offset: int) -> str:
+        return f"byte {offset}" + " of its decompressed content" * self._compressed
+
+    def error(self, place: str, problem: str) -> ValueError:
+        return ValueError(f"Cannot read {self.name!r}, at {place}: {problem}")

@@ -1,0 +1,86 @@
+"""Images in a folder for each class."""
+
+import os
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from shufcache._api.pipelines import Dataset
+from shufcache._base import log
+from shufcache._engine.calls import call_of
+from shufcache._files.names import IMAGE_EXTENSIONS, is_image_name
+from shufcache._files.patterns import expand_ranges, files_under, matches, pattern_texts, visible
+from shufcache._native.types import Ints
+from shufcache.sources._files import FileList, WholeFiles
+from shufcache.sources._paths import Patterns
+
+
+def image_folder(patterns: Patterns) -> Dataset:
+    """`{"image": bytes, "label": int, "path": str}` for each image in `root/class/`, at any depth, still encoded.
+
+    Classes are numbered in the sorted order of their folders' names. Several roots share one numbering.
+
+    >>> import pathlib, tempfile
+    >>> with tempfile.TemporaryDirectory() as root:
+    ...     for name in ("dog/1.JPG", "cat/2.png"):
+    ...         pathlib.Path(root, name).parent.mkdir()
+    ...         pathlib.Path(root, name).touch()
+    ...     [(os.path.basename(record["path"]), record["label"]) for record in image_folder(root)]
+    [('2.png', 0), ('1.JPG', 1)]
+    """
+    texts = pattern_texts(patterns)
+    classes, others = _classes(_roots(texts))
+    if not any(classes.values()):
+        raise FileNotFoundError(
+            f"There are no images in class folders of {', '.join(map(repr, texts))}. Give the folder that holds a "
+            f"folder for each class, whose images end in one of {', '.join(IMAGE_EXTENSIONS)}."
+        )
+    if others:
+        log.warning("Files left out as not images in a class folder: %d, such as %r.", len(others), min(others))
+    if empty := [name for name, paths in classes.items() if not paths]:
+        log.warning("Class folders that have no images, and keep their numbers: %d, such as %r.", len(empty), empty[0])
+    labels = np.repeat(np.arange(len(classes), dtype=np.int64), [len(paths) for paths in classes.values()])
+    images = _Images(tuple(path for paths in classes.values() for path in paths), labels)
+    # An empty folder shifts the labels without changing any file, so they too must be able to make a cache stale.
+    return Dataset(WholeFiles(images, call=call_of("image_folder", patterns=texts, labels=labels)))
+
+
+def _roots(patterns: list[str]) -> list[str]:
+    roots: dict[Path, str] = {}
+    for pattern in expand_ranges(patterns):
+        if not (folders := sorted(filter(os.path.isdir, matches(pattern)))):
+            raise FileNotFoundError(f"No folder matches {pattern!r}. Give the one that holds a folder for each class.")
+        for folder in folders:
+            roots.setdefault(Path(folder).resolve(), folder)
+    for real, root in roots.items():
+        if outer := next((roots[parent] for parent in real.parents if parent in roots), None):
+            raise ValueError(
+                f"{root!r} lies in {outer!r}, so its images would be read twice, with two labels. "
+                "Give only the folders that hold a folder for each class."
+            )
+    return list(roots.values())
+
+
+def _classes(roots: list[str]) -> tuple[dict[str, list[str]], list[str]]:
+    """The images of each class, all in torchvision's order, and the other files."""
+    images: dict[str, list[str]] = defaultdict(list)
+    others: list[str] = []
+    for entry in (entry for root in roots for entry in visible(root)):
+        if not entry.is_dir():
+            others.append(entry.path)
+            continue
+        of_class = images[entry.name]
+        for path in files_under(entry.path):
+            (of_class if is_image_name(path) else others).append(path)
+    return {name: sorted(images[name], key=os.path.split) for name in sorted(images)}, others
+
+
+@dataclass(frozen=True, eq=False)
+class _Images(FileList):
+    labels: Ints
+
+    def __getitem__(self, number: int) -> dict[str, Any]:
+        return {"image": self.read(number), "label": int(self.labels[number]), "path": self.paths[number]}

@@ -1,0 +1,55 @@
+"""From users' patterns to the files that a source reads."""
+
+import os
+from collections.abc import Iterable
+from pathlib import PurePath
+
+from shufcache._base import log
+from shufcache._files.names import format_of
+from shufcache._files.patterns import StrPath, distinct, expand_ranges, files_under, holds_cache, matched, pattern_texts
+from shufcache.sources import _shard_checks
+
+Patterns = StrPath | Iterable[StrPath]
+
+
+def find(patterns: Patterns, format: str | None = None) -> list[str]:
+    """The files, sorted, each once. A folder stands for those under it, or for those whose names show `format`."""
+    found: list[str] = []
+    others: list[str] = []
+    for pattern in expand_ranges(pattern_texts(patterns)):
+        files, rest = in_folder(pattern, format) if os.path.isdir(pattern) else matched(pattern)
+        if format:
+            _shard_checks.refuse_mixed_export(files, pattern)
+        found += files
+        others += rest
+    if others:
+        folders = {folder for each in set(map(os.path.dirname, found)) for folder in PurePath(each, "_").parents}
+        if left_out := {path for path in set(others).difference(found) if PurePath(path) not in folders}:
+            log.warning(
+                "Left out, as folders or as not named like the format: %d, such as %r.", len(left_out), min(left_out)
+            )
+    found = distinct(found)
+    if format:
+        _shard_checks.warn(found)
+    return found
+
+
+def in_folder(folder: str, format: str | None) -> tuple[list[str], list[str]]:
+    """The files of the format, and the others that might have been meant."""
+    if holds_cache(folder):
+        raise ValueError(f"{folder!r} is a cache. Give the files that it was made from, or open it with load().")
+    found: list[str] = []
+    others: list[str] = []
+    for path in files_under(folder):
+        if format is None or format_of(path) == format:
+            found.append(path)
+        elif not path.endswith(".idx"):
+            others.append(path)
+    if found:
+        return found, others
+    if format is None:
+        raise FileNotFoundError(f"The folder {folder!r} holds no files, hidden ones aside.")
+    raise FileNotFoundError(
+        f"No file in the folder {folder!r} is named like a {format} file. "
+        f"Choose its files with a glob, such as {os.path.join(folder, '*')!r}."
+    )

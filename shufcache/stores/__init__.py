@@ -1,1 +1,0 @@
-"""Checksummed bytes by number, in flat or LMDB parts. Knows nothing of what the bytes mean."""
